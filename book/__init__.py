@@ -1,0 +1,1 @@
+"""What the book needs beyond its chapters: the exporter, figures and recorded runs."""

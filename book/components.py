@@ -1,0 +1,64 @@
+"""The component map, from `components.toml`, and the ways the book shows it."""
+
+import html
+import re
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+# Colours that people with any common colour blindness can tell apart (Okabe and Ito).
+# A status is always written out as well.
+STATUS = {
+    "verbatim": "#56B4E9",
+    "adapted": "#E69F00",
+    "added": "#4CC4A3",
+    "dropped": "#C4C4C4",
+}
+
+
+class Component(NamedTuple):
+    name: str
+    status: str
+    chapter: str
+    section: str
+    paper: str
+    reference: str
+    ours: str
+
+
+SOURCE = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
+COMPONENTS = {key: Component(**row) for key, row in tomllib.loads(SOURCE).items()}
+
+
+def as_html(text: str) -> str:
+    return re.sub(r"`(.*?)`", r"<code>\1</code>", html.escape(text))
+
+
+def status_mark(key: str) -> str:
+    """A component's status as HTML, styled in place so that JupyterLab shows it too."""
+    c = COMPONENTS[key]
+    colour, paper = (
+        STATUS[c.status],
+        f"Paper: {c.section}." if c.section else "Not in the paper.",
+    )
+    return (
+        f'<p class="status" style="border-left:4px solid {colour};padding-left:.7em">'
+        f'<b style="background:{colour};color:#111;padding:0 .5em;border-radius:4px">'
+        f"{c.status}</b> {as_html(c.name)}: {as_html(c.ours)}. {paper}</p>"
+    )
+
+
+def map_table(folder: str = "") -> str:
+    """The whole map as a Markdown table, with links to the chapters in `folder`."""
+    lines = ["| The paper | The Annotated Transformer | This book |", "|---|---|---|"]
+    for c in COMPONENTS.values():
+        paper = f"{c.section}: {c.paper}" if c.section else "—"
+        ours = f"**{c.status}** [{c.name}]({folder}{c.chapter}.ipynb): {c.ours}"
+        lines.append(f"| {paper} | {c.reference or '—'} | {ours} |")
+    return "\n".join(lines)
+
+
+def plan_with_map(plan: str) -> str:
+    """The text of `PLAN.md`, with its last section filled from the map."""
+    heading = "## The map\n"
+    return f"{plan.partition(heading)[0]}{heading}\n{map_table('../notebooks/')}\n"

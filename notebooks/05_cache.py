@@ -1,0 +1,386 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 5. How is the past reused?
+#
+# A model writes one token at a time, and each new token has to attend to all the
+# earlier ones. Done plainly, writing the hundredth token means running a hundred tokens
+# through every layer, and ninety-nine of them were run a moment ago. Writing $n$ tokens
+# costs $n(n+1)/2$ tokens' worth of work.
+#
+# The causal mask offers a way out. Nothing at a position depends on what comes after
+# it, so when a token is appended, everything computed for the earlier ones is still
+# right. And the only things that the new token needs from them are their keys and
+# values, in each layer. Keep those, and each token goes through the model once. The
+# store is called a *key-value cache*.
+
+# %% mystnb={"code_prompt_hide": "Hide the imports", "code_prompt_show": "Show the imports"} tags=["hide-input"]
+import math
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from book.figures import figure, show
+from book.page import mark, must_fail
+from solomon.heads import MultiHeadedAttention, subsequent_mask
+from solomon.positions import Embeddings, PositionalEncoding
+from solomon.proofs.blackbox import Subject
+from solomon.proofs.verdict import Proof, gap, require, within
+
+# %% tags=["remove-input"]
+mark("cache")
+
+
+# %%
+# export: cache
+class LayerCache:
+    """The keys and values that one attention layer has computed so far."""
+
+    def __init__(self) -> None:
+        self.keys = self.values = torch.empty(0)  # later (B, h, length, d_k)
+        self.length = 0
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append the new tokens' keys and values, and return them all."""
+        if self.length:
+            keys = torch.cat([self.keys, keys], dim=2)
+            values = torch.cat([self.values, values], dim=2)
+        self.keys, self.values, self.length = keys, values, keys.size(2)
+        return keys, values
+
+
+class KVCache:
+    """What a model has read, layer by layer. It belongs to the caller."""
+
+    def __init__(self, layers: int) -> None:
+        self.layers = [LayerCache() for _ in range(layers)]
+
+    def __len__(self) -> int:
+        return self.layers[0].length
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows of the batch, in this order; a row may be repeated."""
+        for layer in self.layers:
+            layer.keys, layer.values = layer.keys[rows], layer.values[rows]
+
+
+# %% [markdown]
+# `extend` is the function that `MultiHeadedAttention` accepts as `remember`: it takes
+# the new keys and values, and returns the old and the new together.
+#
+# The cache is kept outside the model, in the hands of whoever is writing. A model that
+# kept its own would have to be told when one text ends and another begins, and
+# forgetting to tell it would be a bug that no error message reports.
+#
+# ## Two things that are easy to get wrong
+#
+# A cached token is no longer at the start of its tensor, and two components assume that
+# it is. The first is the position: a tensor of one token looks like position 0, so we
+# must pass `start=len(cache)`. The second is the mask, which is no longer square. With
+# five tokens cached and three new ones, there are three queries and eight keys, and the
+# mask is the *last* three rows of the full one.
+
+
+# %%
+# export: cache
+def cached_mask(start: int, length: int) -> Tensor:
+    """(1, length, start + length): the mask for new tokens after `start` old ones."""
+    return subsequent_mask(start + length)[:, start:]
+
+
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+panels = figure(3, height=2.5, sharey=True)
+cuts = [(0, 8, "All at once"), (5, 3, "5 cached, 3 new"), (7, 1, "7 cached, 1 new")]
+for axes, (old, new, title) in zip(panels, cuts):
+    shades = 0.2 * subsequent_mask(8)[0]
+    shades[old:] = 0.9 * cached_mask(old, new)[0]
+    axes.pcolormesh(range(8), range(8), shades, vmin=0, vmax=1, edgecolors="white")
+    axes.set(
+        title=title, xlabel="key", aspect="equal", ylim=(7.5, -0.5), xticks=range(8)
+    )
+panels[0].set(ylabel="query", yticks=range(8))
+show(
+    axes,
+    "Three triangular masks. The rows that are computed are dark: all eight, the last three, and the last one.",
+)
+
+# %% [markdown]
+# The dark cells are computed now, and the pale ones were computed by earlier calls.
+# Here is a model of one attention layer that gets both things right. Its `step` takes
+# the new ids and a cache, or `None` to begin, and returns the scores and the cache.
+
+# %%
+torch.manual_seed(0)
+embed, position = Embeddings(32, vocab=20), PositionalEncoding(32, dropout=0.0)
+layer, score = MultiHeadedAttention(4, 32, dropout=0.0), nn.Linear(32, 20)
+
+
+def step(ids: Tensor, cache: KVCache | None = None) -> tuple[Tensor, KVCache]:
+    cache = KVCache(layers=1) if cache is None else cache
+    x = position(embed(ids) / 4, start=len(cache))
+    mask = cached_mask(len(cache), ids.size(1))
+    return score(layer(x, x, x, mask, remember=cache.layers[0].extend)), cache
+
+
+_, cache = step(torch.tensor([[3, 1, 4, 1, 5]]))
+scores, cache = step(torch.tensor([[9]]), cache)
+print("scores", tuple(scores.shape), " keys", tuple(cache.layers[0].keys.shape))
+
+# %% [markdown]
+# ## Proof: cache equivalence
+#
+# A cache is an optimisation, so there is a right answer to compare it with. Read a text
+# all at once, read it again in pieces through the cache, and compare the scores at
+# every position. Comparing only the text that comes out would be far weaker, since a
+# wrong score often leaves the likeliest token unchanged. And single tokens are not
+# enough: a lone query may see every key, so a model with no mask at all for cached
+# tokens would pass. We also feed uneven pieces.
+
+# %%
+# export: proofs.reuse
+StepFunction = Callable[
+    [Tensor, Any], tuple[Tensor, Any]
+]  # (ids, state) -> (scores, state)
+
+
+@torch.no_grad()
+def in_pieces(step: StepFunction, ids: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """The scores for `ids`, fed to `step` in pieces of these sizes, over and over."""
+    scores, state, done, size = [], None, 0, cycle(sizes)
+    while done < ids.size(1):
+        piece = ids[:, done : done + next(size)]
+        found, state = step(piece.clone(), state)
+        found = found[:, None] if found.dim() == 2 else found
+        if found.shape[:2] != piece.shape:
+            raise ValueError(
+                f"step gave {tuple(found.shape)} for ids {tuple(piece.shape)}"
+            )
+        scores.append(found.cpu().clone())
+        done += piece.size(1)
+    return torch.cat(scores, dim=1)
+
+
+def cache_equivalence(
+    subject: Subject, step: StepFunction, sizes: tuple[int, ...] = (1,)
+) -> Proof:
+    """Reading through the cache gives the scores that reading all at once gives."""
+    apart = subject.distance(in_pieces(step, subject.ids, sizes)).amax(dim=0)
+    first = int((apart > subject.loose).int().argmax())
+    name = "cache equivalence" if sizes == (1,) else "cache in pieces"
+    return within(
+        name, apart.max().item(), subject.loose, f"the cache departs at step {first}"
+    )
+
+
+# %%
+subject = Subject(lambda ids: step(ids)[0], vocab=20, length=16)
+require(cache_equivalence(subject, step), cache_equivalence(subject, step, (7, 9)))
+
+# %% [markdown]
+# Forget `start`, and every cached token believes that it is the first. The model goes
+# on writing, only worse.
+
+
+# %%
+def amnesiac(ids: Tensor, cache: KVCache | None) -> tuple[Tensor, KVCache]:
+    cache = KVCache(layers=1) if cache is None else cache
+    x, mask = position(embed(ids) / 4), cached_mask(len(cache), ids.size(1))
+    return score(layer(x, x, x, mask, remember=cache.layers[0].extend)), cache
+
+
+must_fail(cache_equivalence(subject, amnesiac))
+
+# %% [markdown]
+# ## Why is there a tolerance?
+#
+# The causal proof measured exactly zero. This one measures a small number that is not
+# zero, although the mathematics on both sides is the same. The reason is that a
+# computer rounds after every addition, and so the order of additions matters. A 32-bit
+# float holds about seven digits: add 1 to a hundred million, and the 1 falls off the
+# end.
+
+# %%
+big, one = torch.tensor(1e8), torch.tensor(1.0)
+print("(1e8 - 1e8) + 1 =", ((big - big) + one).item())
+print("(1e8 + 1) - 1e8 =", ((big + one) - big).item())
+
+# %% [markdown]
+# A matrix product is a great many sums, and the library that computes it groups them in
+# whatever order is fastest for the shapes at hand. One row is summed differently from
+# the same row among sixteen. That explanation is plausible, but it is also just what
+# someone with a small bug would say. We can test it: fix the order of every sum, and
+# the difference should vanish entirely.
+#
+# ## The same sums in the same order
+#
+# The awkward sums are those over the keys. Read all at once, position 2 sums sixteen
+# terms, of which thirteen are masked to zero; read through the cache, it sums three. We
+# need a way of adding for which trailing zeros make no difference. Adding neighbours,
+# then neighbouring sums, and so on, has that property, since the real terms pair up in
+# the same way however many zeros follow.
+
+
+# %%
+# export: exact
+def total(x: Tensor) -> Tensor:
+    """Sum the last axis in neighbouring pairs, so trailing zeros change nothing."""
+    while x.size(-1) > 1:
+        x = F.pad(x, (0, 1)) if x.size(-1) % 2 else x
+        x = x[..., 0::2] + x[..., 1::2]
+    return x
+
+
+def centred(x: Tensor) -> Tensor:
+    return x - total(x) / x.size(-1)
+
+
+def shifted(x: Tensor) -> Tensor:
+    return x - x.amax(dim=-1, keepdim=True)
+
+
+LAST_AXIS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda x: total(x) / x.size(-1),
+    "std": lambda x: (total(centred(x) * centred(x)) / (x.size(-1) - 1)).sqrt(),
+    "softmax": lambda x: (e := shifted(x).exp()) / total(e),
+    "log_softmax": lambda x: (s := shifted(x)) - total(s.exp()).log(),
+}
+
+# %% [markdown]
+# The product of attention is built on the same sum. A linear layer always sums the same
+# number of terms, so there it is enough to hand the library one row at a time, each in
+# a fresh copy so that even its alignment in memory is the same.
+
+
+# %%
+# export: exact
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = [torch.mv(weight, row.clone()) for row in input.reshape(-1, input.size(-1))]
+    y = torch.stack(rows).view(*input.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([total(row * b.mT).mT for row in a.split(1, dim=-2)], dim=-2)
+
+
+def layer_norm(x: Tensor, _: object, weight: Any, bias: Any, eps: float) -> Tensor:
+    y = (c := centred(x)) / (total(c * c) / x.size(-1) + eps).sqrt()
+    return y * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+# %% [markdown]
+# We do not want a second copy of the model that calls these functions. PyTorch lets a
+# *function mode* intercept every call made while it is active, so the model's own code
+# runs unchanged, with the same cache and the same 32-bit numbers. Two of the cases,
+# `layer_norm` and `gelu`, are for the model of [chapter 10](10_gpt.ipynb).
+
+
+# %%
+# export: exact
+class FixedOrder(TorchFunctionMode):
+    """Stand between a model and PyTorch, and take over each call that adds up."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "linear":
+            return linear(*args, **kwargs)
+        if name in ("matmul", "__matmul__") and min(x.dim() for x in args) > 1:
+            return matmul(*args)
+        if name == "layer_norm" and len(args) == 2 and len(args[1]) == 1:
+            return layer_norm(*args, **kwargs)
+        if name == "gelu" and kwargs.get("approximate", "none") == "none":
+            return args[0] * 0.5 * (1 + (args[0] / math.sqrt(2)).erf())
+        plain = {"dim": -1} if "softmax" in name else {"dim": -1, "keepdim": True}
+        if name in LAST_AXIS and len(args) == 1 and kwargs == plain:
+            return LAST_AXIS[name](args[0])
+        return func(*args, **kwargs)
+
+
+def batch_invariant() -> FixedOrder:
+    """A context in which cached and recomputed results are equal bit for bit.
+
+    It covers the readable `SolomonLM` and `ChatGPTMini` on a CPU, and is slow.
+    """
+    return FixedOrder()
+
+
+# %%
+with torch.no_grad(), batch_invariant():
+    whole = step(subject.ids)[0]
+    assert torch.equal(in_pieces(step, subject.ids, (1,)), whole)
+    assert torch.equal(in_pieces(step, subject.ids, (7, 2, 4)), whole)
+    assert torch.equal(step(subject.ids[1:2])[0], whole[1:2])
+print("PASS  token by token, in pieces, and one row alone: every bit is equal")
+require(within("ordinary arithmetic", gap(whole, subject.raw), 1e-4, "too far apart"))
+
+# %% [markdown]
+# That is how a cache is proved right. With ordinary arithmetic it agrees to within
+# rounding; with the order of sums fixed, it agrees in every bit; and the fixed order
+# agrees with the ordinary one to within rounding. No room is left for a small bug to
+# hide in the tolerance.
+#
+# The proof shows that the two ways of reading agree, and would be content if both were
+# wrong. The mode is slow, and knows only the operations that our readable models use.
+# It has been tried on x86 processors only.
+#
+# ## Exercises
+#
+# **1.** A cache trades memory for time. Write
+# `cache_bytes(layers, rows, tokens, d_model)` for 32-bit floats. Does the number of
+# heads matter?
+
+
+# %%
+def check_bytes(cache_bytes: Callable) -> None:
+    held = step(subject.ids)[1].layers[0]
+    assert cache_bytes(1, 3, 16, 32) == held.keys.nbytes + held.values.nbytes
+    assert cache_bytes(6, 3, 16, 32) == 6 * cache_bytes(1, 3, 16, 32)
+
+
+# %% jupyter={"source_hidden": true} mystnb={"code_prompt_hide": "Hide the solution", "code_prompt_show": "Show a solution"} tags=["hide-cell", "solution"]
+# Heads only divide up the channels, so their number does not matter.
+check_bytes(
+    lambda layers, rows, tokens, d_model: 2 * 4 * layers * rows * tokens * d_model
+)
+
+# %% [markdown]
+# **2.** Write `rewind(cache, n)`, which makes a cache forget its last `n` tokens, so
+# that a different continuation can be tried without reading the start again.
+
+
+# %%
+def check_rewind(rewind: Callable) -> None:
+    _, cache = step(torch.cat([subject.ids[:, :10], subject.others[:, 10:]], dim=1))
+    rewind(cache, 6)
+    assert gap(step(subject.ids[:, 10:], cache)[0], subject.raw[:, 10:]) < 1e-4
+
+
+# %% jupyter={"source_hidden": true} mystnb={"code_prompt_hide": "Hide the solution", "code_prompt_show": "Show a solution"} tags=["hide-cell", "solution"]
+def rewind(cache: KVCache, n: int) -> None:
+    for held in cache.layers:
+        held.length -= n
+        held.keys = held.keys[:, :, : held.length]
+        held.values = held.values[:, :, : held.length]
+
+
+check_rewind(rewind)

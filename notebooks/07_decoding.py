@@ -1,0 +1,531 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 7. How does a distribution become text?
+#
+# The model never writes anything. It gives a probability to each token that might come
+# next, and someone else has to choose one, append it, and ask again. The rule for
+# choosing is called a *decoder*, an unlucky name, since it has nothing to do with the
+# stack of layers in the last chapter. One model can sound stuck, sensible or deranged,
+# depending on the rule.
+
+# %% mystnb={"code_prompt_hide": "Hide the imports", "code_prompt_show": "Show the imports"} tags=["hide-input"]
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from book.figures import BLUE, GREY, figure, show
+from book.page import mark, must_fail
+from book.specimen import trained
+from solomon.cache import KVCache
+from solomon.interface import LanguageModel, check_ids, evaluating
+from solomon.proofs.verdict import Proof, gap, require, within
+from solomon.tokenizer import PAD
+
+# %% tags=["remove-input"]
+mark("decoding")
+
+# %% [markdown]
+# The reference's `greedy_decode` translates a source sentence. Ours continue a
+# *prompt*, any opening text, and we add the paper's beam search and the sampling that
+# is usual for open-ended writing. To have something worth reading, we borrow the
+# trained model.
+#
+# ## Reading as we write
+#
+# Every decoder has the same chores: feed the model only the tokens that its cache has
+# not seen, and do something when the text outgrows the window. We cannot simply drop
+# the oldest entry from the cache, since all the other entries were computed with their
+# old positions, and with that token in view. Nor do we want to reread a whole window
+# for each new token. So when the window is full, `Reader` keeps the newer half and
+# reads it again into a fresh cache. That happens once in half a window of tokens, which
+# at most doubles the work, however long the text grows.
+
+
+# %%
+# export: decoding
+class Reader:
+    """A growing text, a model's cache of it, and a window that slides along it."""
+
+    window: Tensor  # the latest tokens, (B, at most max_len)
+    read: int  # how many of them the cache holds
+    cache: Any
+
+    def __init__(self, model: LanguageModel, ids: Tensor, eos: int | None) -> None:
+        check_ids(ids, getattr(model, "vocab", None))
+        self.model, self.eos = model, eos
+        self._restart(ids[:, -model.max_len :])
+
+    @torch.inference_mode()
+    def predict(self) -> Tensor:
+        """Log-probabilities of each row's next token: (B, V)."""
+        scores = self.model.log_probs(self.window[:, self.read :], self.cache)[:, -1]
+        self.read = self.window.size(1)
+        if self.eos is not None and not 0 <= self.eos < scores.size(1):
+            raise ValueError(f"eos must be from 0 to {scores.size(1) - 1}: {self.eos}")
+        return scores
+
+    def append(self, tokens: Tensor) -> None:
+        """Add one token (B,) to each row. A full window keeps its newer half."""
+        self.window = torch.cat([self.window, tokens[:, None].to(self.window)], dim=1)
+        if self.window.size(1) > self.model.max_len:
+            self._restart(self.window[:, -math.ceil(self.model.max_len / 2) :])
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows only, in this order."""
+        self.window = self.window[rows]
+        if hasattr(self.cache, "select"):
+            self.cache.select(rows)
+        else:  # someone else's cache, which we can only build again
+            self._restart(self.window)
+
+    def _restart(self, window: Tensor) -> None:
+        self.window, self.cache, self.read = window, self.model.new_cache(), 0
+
+
+# %% [markdown]
+# `stream` is the loop. It takes the rule as a function, and yields tokens as they are
+# chosen, so that they can be printed at once. If it is given an end token, `eos`, a row
+# that has produced it is filled with padding while the other rows finish.
+
+# %%
+# export: decoding
+Choose = Callable[[Tensor], Tensor]  # log-probabilities (B, V) -> tokens (B,)
+
+
+def check_count(name: str, value: int, least: int) -> None:
+    """Refuse a count that is too small, or no whole number."""
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}: {value!r}")
+
+
+def stream(
+    model: LanguageModel, ids: Tensor, limit: int, choose: Choose, eos: int | None
+) -> Iterator[Tensor]:
+    """Yield the next token of every row, until the limit or the end of all rows."""
+    check_count("max_new_tokens", limit, 0)
+    reader = Reader(model, ids, eos)
+    ended = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    with evaluating(model):
+        for _ in range(limit):
+            tokens = choose(reader.predict()).to(ids).masked_fill(ended, PAD)
+            yield tokens
+            if eos is not None and (ended := ended | (tokens == eos)).all():
+                return
+            reader.append(tokens)
+
+
+# %% [markdown]
+# ## Always the likeliest
+#
+# The simplest rule is *greedy*: take the likeliest token every time.
+
+
+# %%
+# export: decoding
+def greedy_decode(
+    model: LanguageModel, ids: Tensor, max_new_tokens: int, *, eos: int | None = None
+) -> Tensor:
+    """Continue `ids` (B, T) with the likeliest token, again and again: (B, T + n)."""
+    likeliest = partial(torch.argmax, dim=-1)
+    return torch.column_stack(
+        [ids, *stream(model, ids, max_new_tokens, likeliest, eos)]
+    )
+
+
+# %%
+model, tokenizer = trained()
+prompt = torch.tensor([tokenizer.encode("And the king said unto")])
+
+
+def read(ids: Tensor) -> None:
+    for row in ids.tolist():
+        print("»", tokenizer.decode(row).replace("\n", " "))
+
+
+read(greedy_decode(model, prompt, 70))
+
+# %% [markdown]
+# Greedy text tends to go round in circles. Once a phrase has occurred, the model finds
+# it a little likelier to occur again, and a rule without chance in it has no way out of
+# the loop.
+#
+# ## Drawing by lot
+#
+# Real text is not made of the likeliest words, so we might draw each token with exactly
+# the probability that the model gives it. The trouble is the tail. Thousands of
+# unsuitable tokens each have a tiny probability, together they have a fair one, and a
+# single bad draw stays in the text for good. Three controls trim the tail, and are
+# applied in this order.
+#
+# - *Temperature* divides the log-probabilities by a number before the softmax. Below 1
+#   it sharpens the distribution, above 1 it flattens it, and 0 is greedy.
+# - *Top-k* keeps the $k$ likeliest tokens.
+# - *Top-p* {cite:p}`holtzman2020` keeps the likeliest tokens until their probabilities
+#   add up to $p$, including the one that crosses the line. It keeps few tokens when the
+#   model is sure, and many when it is not.
+
+
+# %%
+# export: decoding
+@dataclass(frozen=True)
+class Sampler:
+    """Temperature, then top-k, then top-p, then a draw. `None` turns a filter off."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    generator: torch.Generator | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, not {self.temperature}")
+        if self.top_k is not None:
+            check_count("top_k", self.top_k, 1)
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+
+    def candidates(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities (B, k) after the filters, and whose they are (B, k)."""
+        scores = scores.cpu()
+        if self.temperature == 0 or self.top_k == 1:
+            return torch.ones(len(scores), 1), scores.argmax(dim=-1, keepdim=True)
+        best, tokens = scores.topk(min(self.top_k or scores.size(1), scores.size(1)))
+        p = ((best - best[:, :1]).double() / self.temperature).softmax(dim=-1)
+        if self.top_p is not None and self.top_p < 1:
+            before = p.cumsum(dim=-1) - p  # the mass of the likelier tokens
+            p = p * (before < self.top_p * (1 - 1e-6))  # 0.4 + 0.3 reaches 0.7
+        return p / p.sum(dim=-1, keepdim=True), tokens
+
+    def distribution(self, scores: Tensor) -> Tensor:
+        """The filtered probability of every token, in the order of ids: (B, V)."""
+        p, tokens = self.candidates(scores)
+        return torch.zeros(scores.shape).scatter(1, tokens, p.float())
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        p, tokens = self.candidates(scores)
+        p = p.to(self.generator.device) if self.generator else p
+        drawn = torch.multinomial(p, 1, generator=self.generator)
+        return tokens.gather(1, drawn.cpu())[:, 0]
+
+
+# %%
+# export: decoding
+def sample(
+    model: LanguageModel,
+    ids: Tensor,
+    max_new_tokens: int,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    eos: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Continue `ids` (B, T) with tokens drawn at random: (B, T + n)."""
+    draw = Sampler(temperature, top_k, top_p, generator)
+    return torch.column_stack([ids, *stream(model, ids, max_new_tokens, draw, eos)])
+
+
+# %% [markdown]
+# With probabilities 0.4, 0.3, 0.2 and 0.1, a top-p of 0.8 is not reached by the first
+# two, so it keeps three, which are then scaled to ninths.
+
+# %%
+print(Sampler(top_p=0.8).distribution(torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log()))
+dice = torch.Generator().manual_seed(0)
+for heat in (0.7, 1.5):
+    print("temperature", heat)
+    read(sample(model, prompt, 40, temperature=heat, generator=dice))
+
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+following = model(prompt)[:, -1].detach()
+likeliest = following[0].topk(10).indices
+names = [tokenizer.decode([token]) for token in likeliest.tolist()]
+rules = {
+    "temperature 0.5": Sampler(0.5),
+    "temperature 2": Sampler(2.0),
+    "top-k 3": Sampler(top_k=3),
+    "top-p 0.8": Sampler(top_p=0.8),
+}
+panels = figure(4, height=3.0, sharex=True, sharey=True)
+for axes, (title, rule) in zip(panels, rules.items()):
+    axes.barh(names, rule.distribution(following)[0, likeliest])
+    axes.plot(
+        following[0, likeliest].exp(), names, "|", color="black", markersize=11, mew=2
+    )
+    axes.set(title=title, xlabel="probability")
+axes.invert_yaxis()
+show(
+    axes,
+    "The ten likeliest next tokens under four rules. Low temperature favours the first, high temperature shrinks them all, and top-k and top-p cut the list short.",
+)
+
+# %% [markdown]
+# The black ticks are the model's own probabilities after the prompt, and the bars are
+# what each rule makes of them. At temperature 2 all ten shrink: the probability has
+# gone to the tail. Try the three controls together.
+#
+# <div class="view sampling">This view runs in the rendered book.</div>
+#
+# ## Looking ahead
+#
+# The likeliest token need not begin the likeliest text. *Beam search*, which the paper
+# uses for translation, keeps several texts alive. At each step it extends each of them
+# by every token, and keeps the best `beam` of all the results. The survivors may all
+# descend from one parent, so the rows of the cache have to be rearranged to match.
+
+
+# %%
+# export: beam
+def beam_steps(
+    model: LanguageModel, prompt: Tensor, beam: int, eos: int | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For one prompt (T,), yield each step's best texts (k, n) and their log p (k,)."""
+    reader = Reader(model, prompt[None], eos)
+    texts = torch.empty(1, 0, dtype=torch.long)
+    log_p = torch.zeros(1, dtype=torch.float64)
+    while True:
+        longer = log_p[:, None] + reader.predict().cpu()  # (k, V): every extension
+        log_p, index = longer.flatten().sort(descending=True, stable=True)
+        log_p, index = log_p[:beam], index[:beam]
+        parents, tokens = index // longer.size(1), index % longer.size(1)
+        texts = torch.column_stack([texts[parents], tokens])
+        yield texts, log_p
+        live = tokens != (-1 if eos is None else eos)
+        if not live.any():
+            return
+        texts, log_p = texts[live], log_p[live]
+        reader.select(parents[live])
+        reader.append(tokens[live])
+
+
+# %% [markdown]
+# A text that produces the end token leaves the beam, and its slot is free at the next
+# step. Finished texts of different lengths must then be compared, and raw probability
+# is unfair to the long ones, since every token multiplies it by something less than
+# one. The paper takes its remedy from {cite:t}`wu2016`, with a beam of 4 and
+# $\alpha = 0.6$. For a text of $n$ new tokens,
+#
+# $$
+# \text{score} = \frac{\log p}{\left((5 + n) / 6\right)^\alpha}
+# $$
+
+
+# %%
+# export: beam
+def length_penalty(n: int, alpha: float) -> float:
+    """What the log-probability of `n` new tokens is divided by."""
+    return ((5 + n) / 6) ** alpha
+
+
+def beam_search(
+    model: LanguageModel,
+    ids: Tensor,
+    max_new_tokens: int,
+    *,
+    beam: int = 4,
+    alpha: float = 0.6,
+    eos: int | None = None,
+) -> Tensor:
+    """Continue `ids` (B, T) with the best text that `beam` candidates find."""
+    check_ids(ids, getattr(model, "vocab", None))
+    check_count("max_new_tokens", max_new_tokens, 0)
+    check_count("beam", beam, 1)
+    if not math.isfinite(alpha):
+        raise ValueError(f"alpha must be a finite number, not {alpha}")
+
+    def search(prompt: Tensor) -> Tensor:
+        best, best_score = prompt[:0], -math.inf
+        steps = beam_steps(model, prompt, beam, eos)
+        for n, (texts, log_ps) in zip(range(1, max_new_tokens + 1), steps):
+            for text, log_p in zip(texts, log_ps.tolist()):
+                score = log_p / length_penalty(n, alpha)
+                if (n == max_new_tokens or text[-1] == eos) and score > best_score:
+                    best, best_score = text.to(ids), score
+        return torch.cat([prompt, best])
+
+    with evaluating(model):
+        return pad_sequence(list(map(search, ids)), batch_first=True, padding_value=PAD)
+
+
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+axes, spots = figure(height=2.8), {(): 1.0}
+with evaluating(model):
+    levels = list(islice(beam_steps(model, prompt[0], 3, None), 5))
+winner = levels[-1][0][0].tolist()
+box = {"boxstyle": "round", "facecolor": "white"}
+axes.text(0, 1, "… unto", ha="center", va="center", bbox=box)
+for depth, (texts, log_ps) in enumerate(levels, 1):
+    for rank, (text, log_p) in enumerate(zip(texts.tolist(), log_ps)):
+        spots[tuple(text)], won = rank, text == winner[:depth]
+        ink = {"color": BLUE if won else GREY, "linewidth": 2.5 if won else 1}
+        axes.plot([depth - 1, depth], [spots[tuple(text[:-1])], rank], "-", **ink)
+        label = f"{tokenizer.decode(text[-1:]).strip()}\n{log_p:.1f}"
+        axes.text(
+            depth,
+            rank,
+            label,
+            ha="center",
+            va="center",
+            bbox=box | {"edgecolor": ink["color"], "linewidth": ink["linewidth"]},
+        )
+axes.set(xlim=(-0.4, 5.4), ylim=(2.4, -0.4))
+axes.axis("off")
+show(
+    axes,
+    "A tree of five steps with three texts kept at each. Some branches end, and the winning path is drawn thick.",
+)
+
+# %% [markdown]
+# Each column is one step of a beam of three, best at the top, with the log-probability
+# of the whole text so far. A branch stops where none of its extensions was good enough.
+# Beam search suits tasks that have a right answer. In open-ended writing it finds very
+# probable text, which is dull.
+#
+# ## Proof: the decoders do what they say
+#
+# Greedy decoding must give the same text twice, and each of its tokens must be the one
+# that a plain pass, without a cache, finds likeliest. The beam's running totals must
+# equal what a plain pass gives the same texts. The filters are checked against sums
+# done by hand.
+
+
+# %%
+# export: proofs.decoders
+def greedy_determinism(model: LanguageModel, prompt: Tensor, new: int = 8) -> Proof:
+    """Greedy decoding repeats itself, and takes what a plain pass finds likeliest."""
+    first, second = (greedy_decode(model, prompt, new) for _ in range(2))
+    if differing := int((first != second).sum()):
+        return within(
+            "greedy determinism", differing, 0, "two calls differ: is dropout on?"
+        )
+    with evaluating(model):
+        scores = model.log_probs(first[:, :-1])[:, -new:]
+    regret = gap(scores.gather(2, first[:, -new:, None])[..., 0], scores.amax(dim=2))
+    return within("greedy determinism", regret, 1e-4, "a token was not the likeliest")
+
+
+def beam_scores(model: LanguageModel, prompt: Tensor, new: int = 8) -> Proof:
+    """The log p that the beam carries for each text is what a plain pass gives it."""
+    with evaluating(model):
+        *_, (texts, carried) = islice(beam_steps(model, prompt[0], 4, None), new)
+        whole = torch.column_stack([prompt[:1].expand(len(texts), -1), texts])
+        scores = model.log_probs(whole[:, :-1])[:, -new:]
+    error = gap(scores.gather(2, texts[..., None]).sum(dim=(1, 2)), carried)
+    return within("beam scores", error, 1e-3, "a text was scored with another's cache")
+
+
+# %%
+# export: proofs.decoders
+def sampling_filters() -> Proof:
+    """Each filter, on four probabilities that can be worked out by hand."""
+    scores = torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log()
+    by_hand = {
+        Sampler(top_p=0.8): [4, 3, 2, 0],
+        Sampler(top_k=2): [4, 3, 0, 0],
+        Sampler(temperature=0.5): [16, 9, 4, 1],
+        Sampler(temperature=0.5, top_k=3, top_p=0.85): [16, 9, 0, 0],
+    }
+    got = torch.cat([sampler.distribution(scores) for sampler in by_hand])
+    expected = torch.tensor(list(by_hand.values()))
+    error = gap(got, expected / expected.sum(dim=1, keepdim=True))
+    return within("sampling filters", error, 1e-6, "a filter keeps the wrong tokens")
+
+
+# %%
+require(
+    greedy_determinism(model, prompt), beam_scores(model, prompt), sampling_filters()
+)
+assert torch.equal(
+    beam_search(model, prompt, 20, beam=1), greedy_decode(model, prompt, 20)
+)
+print("PASS  a beam of one is greedy")
+
+# %% [markdown]
+# The classic bug is to reorder the texts and leave the cache as it was. Each text then
+# continues from another's past, and the result still reads like English.
+
+
+# %%
+def unordered(cache: KVCache, rows: Tensor) -> None:
+    stay = torch.arange(len(rows)) % len(cache.layers[0].keys)
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys[stay], layer.values[stay]
+
+
+with mock.patch.object(KVCache, "select", unordered):
+    must_fail(beam_scores(model, prompt))
+
+# %% [markdown]
+# None of this shows that the beam finds the best text, and in general it does not. The
+# project's tests check that it does when it is wide enough to hold every text, and that
+# sampled tokens come up as often as they should.
+#
+# ## Exercises
+#
+# **1.** *Min-p* sampling keeps every token that is at least `share` times as likely as
+# the likeliest. Write `min_p(log_probs, share)`, which returns the new probabilities.
+
+
+# %%
+def check_min_p(min_p: Callable) -> None:
+    got = min_p(torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log(), 0.5)
+    assert torch.allclose(got, torch.tensor([[0.625, 0.375, 0, 0]]))
+
+
+# %% jupyter={"source_hidden": true} mystnb={"code_prompt_hide": "Hide the solution", "code_prompt_show": "Show a solution"} tags=["hide-cell", "solution"]
+def min_p(log_probs: Tensor, share: float) -> Tensor:
+    floor = log_probs.amax(dim=-1, keepdim=True) + math.log(share)
+    return log_probs.masked_fill(log_probs < floor, -math.inf).softmax(dim=-1)
+
+
+check_min_p(min_p)
+
+# %% [markdown]
+# **2.** Break the greedy loop without chance. Write a function that returns a rule for
+# `stream`: for one row, the likeliest token that the rule has not chosen before.
+
+
+# %%
+def check_fresh(make_rule: Callable) -> None:
+    written = torch.cat(list(stream(model, prompt, 30, make_rule(), None))).tolist()
+    assert (
+        len(set(written)) == 30 and written[0] == greedy_decode(model, prompt, 1)[0, -1]
+    )
+
+
+# %% jupyter={"source_hidden": true} mystnb={"code_prompt_hide": "Hide the solution", "code_prompt_show": "Show a solution"} tags=["hide-cell", "solution"]
+def never_twice() -> Choose:
+    penalty = torch.zeros(model.vocab)
+
+    def choose(log_probs: Tensor) -> Tensor:
+        token = (log_probs - penalty).argmax(dim=-1)
+        penalty[token] = math.inf
+        return token
+
+    return choose
+
+
+check_fresh(never_twice)

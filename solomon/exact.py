@@ -1,0 +1,81 @@
+"""Exported from chapter 5: How is the past reused?
+
+To change it, edit notebooks/05_cache.py and run `make chapters`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+def total(x: Tensor) -> Tensor:
+    """Sum the last axis in neighbouring pairs, so trailing zeros change nothing."""
+    while x.size(-1) > 1:
+        x = F.pad(x, (0, 1)) if x.size(-1) % 2 else x
+        x = x[..., 0::2] + x[..., 1::2]
+    return x
+
+
+def centred(x: Tensor) -> Tensor:
+    return x - total(x) / x.size(-1)
+
+
+def shifted(x: Tensor) -> Tensor:
+    return x - x.amax(dim=-1, keepdim=True)
+
+
+LAST_AXIS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda x: total(x) / x.size(-1),
+    "std": lambda x: (total(centred(x) * centred(x)) / (x.size(-1) - 1)).sqrt(),
+    "softmax": lambda x: (e := shifted(x).exp()) / total(e),
+    "log_softmax": lambda x: (s := shifted(x)) - total(s.exp()).log(),
+}
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = [torch.mv(weight, row.clone()) for row in input.reshape(-1, input.size(-1))]
+    y = torch.stack(rows).view(*input.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([total(row * b.mT).mT for row in a.split(1, dim=-2)], dim=-2)
+
+
+def layer_norm(x: Tensor, _: object, weight: Any, bias: Any, eps: float) -> Tensor:
+    y = (c := centred(x)) / (total(c * c) / x.size(-1) + eps).sqrt()
+    return y * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+class FixedOrder(TorchFunctionMode):
+    """Stand between a model and PyTorch, and take over each call that adds up."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "linear":
+            return linear(*args, **kwargs)
+        if name in ("matmul", "__matmul__") and min(x.dim() for x in args) > 1:
+            return matmul(*args)
+        if name == "layer_norm" and len(args) == 2 and len(args[1]) == 1:
+            return layer_norm(*args, **kwargs)
+        if name == "gelu" and kwargs.get("approximate", "none") == "none":
+            return args[0] * 0.5 * (1 + (args[0] / math.sqrt(2)).erf())
+        plain = {"dim": -1} if "softmax" in name else {"dim": -1, "keepdim": True}
+        if name in LAST_AXIS and len(args) == 1 and kwargs == plain:
+            return LAST_AXIS[name](args[0])
+        return func(*args, **kwargs)
+
+
+def batch_invariant() -> FixedOrder:
+    """A context in which cached and recomputed results are equal bit for bit.
+
+    It covers the readable `SolomonLM` and `ChatGPTMini` on a CPU, and is slow.
+    """
+    return FixedOrder()

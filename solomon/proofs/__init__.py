@@ -1,0 +1,5 @@
+"""Checks that a language model is what it claims to be. Start with `check`."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,82 @@
+"""Exported from chapter 17: What can the proofs catch?
+
+To change it, edit notebooks/17_bugs.py and run `make chapters`.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from solomon.proofs.blackbox import (
+    Forward,
+    Subject,
+    causal_leak,
+    separate_rows,
+    uses_context,
+)
+from solomon.proofs.reuse import StepFunction, cache_equivalence
+from solomon.proofs.verdict import Proof, within
+
+
+def finite(subject: Subject) -> Proof:
+    """No score is NaN or infinite, but for -inf on tokens that a model bans."""
+    broken = subject.raw.log_softmax(dim=-1).isnan().any(dim=-1).nonzero().tolist()
+    where = (
+        "row {}, position {} is NaN or infinite".format(*broken[0]) if broken else ""
+    )
+    return within("finite scores", len(broken), 0, where)
+
+
+def determinism(subject: Subject) -> Proof:
+    """The same ids give the same scores."""
+    apart = max(
+        subject.distance(subject.run(subject.ids)).max().item() for _ in range(3)
+    )
+    return within(
+        "determinism", apart, subject.tight, "two calls differ: is dropout on?"
+    )
+
+
+def attempt(name: str, proof: Callable[[], Proof]) -> Proof:
+    """The proof's verdict. An exception in the code under test is a failure too."""
+    try:
+        return proof()
+    except Exception as error:
+        return within(name, math.inf, 0, f"raised {type(error).__name__}: {error}")
+
+
+def check(
+    forward: Forward, *, vocab: int, length: int, step: StepFunction | None = None
+) -> list[Proof]:
+    """Run every proof that applies to anyone's language model, and return them.
+
+    `forward(ids)` maps ids (B, T) to logits or log-probabilities (B, T, V), with
+    dropout off. `step(ids, state)`, if there is a cache, takes the new ids only and
+    returns `(scores, state)`; `state` starts as `None`. The proofs use up to `length`
+    ids below `vocab`. After NaN or unrepeatable scores, the rest are left out.
+    """
+    if vocab < 2 or length < 2:
+        raise ValueError(
+            f"vocab and length must be at least 2, not {vocab} and {length}"
+        )
+    try:
+        subject = Subject(forward, vocab, length)
+    except Exception as error:
+        return [within("runs", math.inf, 0, f"raised {type(error).__name__}: {error}")]
+    proofs = []
+    for gate in (finite, determinism):
+        proofs.append(attempt(gate.__name__, partial(gate, subject)))
+        if not proofs[-1].passed:
+            return proofs
+    for proof in (uses_context, causal_leak, separate_rows):
+        proofs.append(
+            attempt(proof.__name__.replace("_", " "), partial(proof, subject))
+        )
+    if step is not None:
+        proofs.append(
+            attempt("cache equivalence", partial(cache_equivalence, subject, step))
+        )
+        with suppress(Exception):  # a `step` may take one token at a time and no more
+            proofs.append(cache_equivalence(subject, step, (2, 3, 1, 5)))
+    return proofs

@@ -1,0 +1,46 @@
+"""Exported from chapter 2: How does a model know the order?
+
+To change it, edit notebooks/02_positions.py and run `make chapters`.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Proof:
+    """A measurement, the tolerance it was held to, and on failure a diagnosis."""
+
+    name: str
+    passed: bool
+    measured: float
+    tolerance: float
+    diagnosis: str = ""
+    relation: str = "at most"  # what `measured` must be to `tolerance`
+
+    def __str__(self) -> str:
+        verdict = "PASS" if self.passed else "FAIL"
+        limit = f"{self.relation} {self.tolerance:.1e}"
+        line = f"{verdict}  {self.name:<19} {self.measured:.1e}, {limit}"
+        return line if self.passed else f"{line}: {self.diagnosis}"
+
+
+def within(name: str, measured: float, tolerance: float, diagnosis: str) -> Proof:
+    """A proof that passes if `measured` is small enough. NaN never is."""
+    passed = measured <= tolerance
+    return Proof(name, passed, float(measured), tolerance, "" if passed else diagnosis)
+
+
+def gap(a: Tensor, b: Tensor) -> float:
+    """The largest difference between two tensors; infinite if their shapes differ."""
+    return (
+        (a.double() - b.double()).abs().max().item() if a.shape == b.shape else math.inf
+    )
+
+
+def require(*proofs: Proof) -> None:
+    """Print each proof, and stop if any has failed."""
+    print(*proofs, sep="\n")
+    assert all(proof.passed for proof in proofs), "a proof failed"

@@ -1,0 +1,35 @@
+title: "Solomon: The Transformer, Built From the Paper"
+author: the Solomon authors
+copyright: "2026"
+only_build_toc_files: true
+exclude_patterns: [_build, .venv, .git, ".*", "**.ipynb_checkpoints", tests, README.md]
+bibtex_bibfiles: [book/references.bib]
+
+execute:
+  execute_notebooks: force
+  timeout: 600
+  stderr_output: warn
+
+html:
+  home_page_in_navbar: true
+
+launch_buttons:
+  binderhub_url: ""
+  colab_url: ""
+
+sphinx:
+  extra_extensions: [sphinx.ext.autodoc, sphinx-mathjax-offline, book.extension]
+  config:
+    autodoc_member_order: bysource
+    autodoc_typehints: none
+    bibtex_reference_style: author_year
+    bibtex_default_style: plain
+    default_role: code
+    html_show_search_summary: false  # summaries are fetched, which a file:// page cannot do
+    html_static_path: [book/static]
+    myst_heading_anchors: 2
+    nb_execution_raise_on_error: true
+    nb_merge_streams: true
+    nb_render_markdown_format: myst
+    nb_code_prompt_show: Show the code
+    nb_code_prompt_hide: Hide the code

@@ -1,0 +1,36 @@
+"""Find a Chromium for the page tests, or install one."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+NAMES = ["chromium", "google-chrome", "chromium-browser"]
+
+
+def find_or_install(playwright):
+    def find():
+        places = [
+            os.environ.get("CHROMIUM"),
+            *map(shutil.which, NAMES),
+            playwright.chromium.executable_path,
+        ]
+        return next((place for place in places if place and Path(place).exists()), None)
+
+    installers = [[sys.executable, "-m", "playwright", "install", "chromium"]]
+    if hasattr(os, "geteuid") and os.geteuid() == 0 and shutil.which("apt-get"):
+        apt = "apt-get update && apt-get install -y --no-install-recommends chromium"
+        installers.insert(0, ["env", "DEBIAN_FRONTEND=noninteractive", "sh", "-c", apt])
+    for installer in installers:
+        if not find():
+            subprocess.run(installer)
+    if not find():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(
+            "The pages were NOT tested: Chromium was not found and could not be"
+            " installed. Install it, or set CHROMIUM to its path."
+        )
+    return find()

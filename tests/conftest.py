@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from solomon import ChatGPTMini, ModelConfig, SolomonConfig, SolomonLM, default_corpus
+from solomon.command import main
+
+KINDS = ["sinusoidal", "learned", "rotary", "gpt"]
+
+
+def golden(name):
+    return json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())
+
+
+def small_model(kind, vocab=11, max_len=16, dropout=0.1):
+    """A model whose weights are all random, so that biases and gains matter too."""
+    torch.manual_seed(0)
+    if kind == "gpt":
+        model = ChatGPTMini(ModelConfig(vocab, 24, 2, 2, 40, max_len, dropout))
+    else:
+        options = {"post": {"norm": "post"}, "untied": {"tied": False}}.get(
+            kind, {"positions": kind}
+        )
+        model = SolomonLM(
+            SolomonConfig(vocab, 24, 2, 2, 40, max_len, dropout, **options)
+        )
+    for weight in model.parameters():
+        weight.data += 0.15 * torch.randn_like(weight)
+    return model.eval()
+
+
+@pytest.fixture(params=KINDS)
+def model(request):
+    return small_model(request.param)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "genesis.txt"
+    path.write_text(default_corpus()[:30_000], encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process: (status, standard output, standard error)."""
+
+    def run(*args):
+        capsys.readouterr()
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Assert that the command fails with one line that holds `cause`."""
+
+    def run(cause, *args):
+        status, out, err = cli(*args)
+        assert status != 0 and out == ""
+        assert len(err.splitlines()) == 1 and cause in err, err
+
+    return run

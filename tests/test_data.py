@@ -1,0 +1,115 @@
+"""Batches, scores and baselines."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+from conftest import small_model
+
+from solomon import Tokenizer, bits_per_byte, default_corpus
+from solomon.baselines import longest_copy, ngram_bits
+from solomon.data import Documents, Windows, tokenize
+from solomon.recipes import Splitter, build_model, preset, tuned
+
+BYTES = Tokenizer([])
+
+
+def test_an_epoch_of_windows_predicts_every_token_once():
+    batches = Windows(torch.arange(960), context=8, tokens=32, seed=3)
+    for epoch in (2, 0):
+        steps = range(epoch * 30, epoch * 30 + 30)
+        targets = torch.cat([batches(step)[:, 1:] for step in steps])
+        assert sorted(targets.flatten().tolist()) == list(range(960))
+    assert torch.equal(batches(65), Windows(torch.arange(960), 8, 32, seed=3)(65))
+
+
+def test_documents_are_whole_apart_and_hardly_padded():
+    dice = random.Random(0)
+    texts = ["".join(dice.choices("abc", k=dice.randint(1, 30))) for _ in range(2000)]
+    batches = Documents(tokenize(BYTES, texts), context=32, tokens=256)
+    rows = [row for step in range(batches.per_epoch) for row in batches(step).tolist()]
+    assert Counter(map(BYTES.decode, rows)) == Counter(texts)
+    assert all(row[0] == 1 and row.count(1) == 2 for row in rows)
+    assert sum(row.count(0) for row in rows) < 0.02 * sum(map(len, rows))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["é" * 8, "x", "a text of rather more than two windows", ["ab", "c" * 40, "é"]],
+)
+def test_bits_per_byte_scores_each_token_once(text):
+    model, nats = small_model("rotary", vocab=258), 0
+    rows = (
+        [[1, *BYTES.encode(text)]]
+        if isinstance(text, str)
+        else [[1, *BYTES.encode(t), 1] for t in text]
+    )
+    for row in rows:
+        for t in range(1, len(row)):
+            nats -= model(torch.tensor([row[(t - 1) // 16 * 16 : t]]))[
+                0, -1, row[t]
+            ].item()
+    expected = nats / math.log(2) / sum(len(row) - 1 for row in rows)
+    assert bits_per_byte(model.train(), BYTES, text) == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+def test_the_ngram_baseline_is_witten_bell():
+    known, unseen = b"the cat sat on the mat. " * 3, b"the rat sat!"
+    data, bits = bytes(3) + known + unseen, 0
+    for at in range(3 + len(known), len(data)):
+        p = 1 / 256
+        for k in range(3):
+            after = [
+                data[i]
+                for i in range(3, 3 + len(known))
+                if data[i - k : i] == data[at - k : at]
+            ]
+            if after:
+                p = (after.count(data[at]) + len(set(after)) * p) / (
+                    len(after) + len(set(after))
+                )
+        bits -= math.log2(p)
+    assert ngram_bits(known, unseen, 3) == pytest.approx(bits / len(unseen))
+
+
+def test_longest_copy():
+    assert (
+        longest_copy(["xx brown dog", "a quick brow"], "the quick brown fox")
+        == " quick brow"
+    )
+    assert longest_copy(["zzz"], "abc") == ""
+
+
+def test_splitting_changes_the_ids_and_not_the_text():
+    tokenizer = Tokenizer.train(default_corpus()[:5000], 400)
+    rows = Documents(
+        tokenize(tokenizer, ["And God said", "the waters under the heaven"]), 50, 99
+    )(0)
+    split = Splitter(tokenizer, 0.5, 50)(rows, seed=0)
+    assert split.count_nonzero() > rows.count_nonzero()
+    assert list(map(tokenizer.decode, split.tolist())) == list(
+        map(tokenizer.decode, rows.tolist())
+    )
+    assert Splitter(tokenizer, 1.0, 5)(rows, seed=0).size(1) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("solomon", 6_844_416), ("chatgpt-mini", 27_784_960)]
+)
+def test_the_full_preset_is_the_full_model(name, count):
+    recipe = preset("full", name, 10**6)
+    assert (
+        sum(p.numel() for p in build_model(recipe, recipe.vocab).parameters()) == count
+    )
+
+
+@pytest.mark.parametrize("size", [500, 10**5, 10**6, 2 * 10**8])
+@pytest.mark.parametrize("seconds", [0.01, 30, 110, 600, 30_000])
+def test_every_tuned_recipe_builds(size, seconds):
+    recipe = tuned(size, seconds)
+    assert recipe.steps > 0 and recipe.tokens >= recipe.context
+    assert build_model(recipe, 300)(torch.ones(1, 2).long()).isfinite().all()

@@ -1,0 +1,166 @@
+from functools import partial
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+from conftest import small_model
+
+from solomon import beam_search, fuse, greedy_decode, sample
+from solomon.decoding import Sampler
+
+PROMPTS = torch.tensor([[1, 2, 3], [3, 3, 1], [2, 1, 1]])
+DECODERS = [greedy_decode, beam_search, partial(sample, temperature=0)]
+
+
+class Fixed:
+    """A model that keeps only the protocol, and always has the same opinion."""
+
+    max_len = 8
+
+    def new_cache(self):
+        return None
+
+    def log_probs(self, ids, cache=None):
+        return torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(*ids.shape, 4)
+
+
+def exhaustive(model, prompt, limit, alpha, eos):
+    texts = {
+        t[: t.index(eos) + 1] if eos in t else t
+        for t in product(range(4), repeat=limit)
+    }
+
+    def score(text):
+        log_p = model.log_probs(torch.tensor([[*prompt, *text]]))[0, len(prompt) - 1 :]
+        return (
+            sum(log_p[i, t].item() for i, t in enumerate(text))
+            / ((5 + len(text)) / 6) ** alpha
+        )
+
+    return [*prompt, *max(texts, key=score)]
+
+
+@pytest.mark.parametrize("kind", ["rotary", "gpt"])
+@pytest.mark.parametrize(
+    ("eos", "alpha"), [(None, 0.6), (0, 0.6), (2, 0.0), (1, 0.6), (3, 4.0)]
+)
+def test_a_full_beam_is_exhaustive_search(kind, eos, alpha):
+    model = small_model(kind, vocab=4)
+    for prompt in PROMPTS[:2]:
+        found = beam_search(model, prompt[None], 4, beam=4**4, alpha=alpha, eos=eos)
+        assert found[0].tolist() == exhaustive(model, prompt.tolist(), 4, alpha, eos)
+
+
+@pytest.mark.parametrize("eos", [None, *range(5)])
+def test_beam_one_and_temperature_zero_are_greedy(model, eos):
+    greedy = greedy_decode(model, PROMPTS, 20, eos=eos)
+    assert torch.equal(beam_search(model, PROMPTS, 20, beam=1, eos=eos), greedy)
+    assert torch.equal(sample(model, PROMPTS, 20, temperature=0, eos=eos), greedy)
+
+
+@pytest.mark.parametrize("decode", DECODERS)
+def test_each_row_is_decoded_as_if_alone(model, decode):
+    for eos in (None, int(greedy_decode(model, PROMPTS, 2)[0, -1])):
+        together = decode(model, PROMPTS, 20, eos=eos)
+        assert torch.equal(decode(fuse(model), PROMPTS, 20, eos=eos), together)
+        for prompt, row in zip(PROMPTS, together.tolist()):
+            alone = decode(model, prompt[None], 20, eos=eos)[0].tolist()
+            assert row == alone + [0] * (len(row) - len(alone))
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [1, 4, 2, 3]),
+        ({"top_p": 0.8}, [0, 4, 2, 3]),
+        ({"top_p": 0.7}, [0, 4, 0, 3]),
+        ({"top_p": 1e-30}, [0, 1, 0, 0]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0]),
+        ({"top_k": 99, "top_p": 1.0}, [1, 4, 2, 3]),
+        ({"temperature": 0.5, "top_k": 3}, [0, 16, 4, 9]),
+    ],
+)
+def test_sampled_frequencies(settings, weights):
+    dice, p = torch.Generator().manual_seed(0), torch.tensor(weights) / sum(weights)
+    drawn = sample(Fixed(), torch.ones(20_000, 1).long(), 1, generator=dice, **settings)
+    counts = drawn[:, 1].bincount(minlength=4)
+    assert ((counts - 20_000 * p).abs() <= 4 * (20_000 * p * (1 - p)).sqrt()).all()
+
+
+def test_a_generator_makes_sampling_repeat(model):
+    a, b, c = (
+        sample(model, PROMPTS, 9, generator=torch.Generator().manual_seed(s))
+        for s in (1, 1, 2)
+    )
+    assert torch.equal(a, b) and not torch.equal(a, c)
+
+
+def test_beam_search_needs_only_the_protocol():
+    assert beam_search(Fixed(), PROMPTS[:1], 12).tolist() == [[1, 2, 3] + [1] * 12]
+
+
+def test_the_window_slides_at_a_bounded_cost(model):
+    contexts, real = [], model.log_probs
+
+    def watched(ids, cache):
+        contexts.append((ids.size(1), len(cache) + ids.size(1)))
+        return real(ids, cache)
+
+    long = torch.randint(11, (1, 40))
+    with mock.patch.object(model, "log_probs", watched):
+        out = greedy_decode(model, long, 100)
+    assert out.shape == (1, 140) and torch.equal(out[:, :40], long)
+    assert contexts[0] == (16, 16) and sum(read for read, _ in contexts) <= 16 + 2 * 100
+    for at, (_, seen) in enumerate(contexts, 40):
+        assert 8 <= seen <= 16
+        assert out[0, at] == real(out[:, at - seen : at])[0, -1].argmax()
+
+
+@pytest.mark.parametrize("decode", DECODERS)
+def test_modes_are_left_as_found(model, decode):
+    expected = decode(model, PROMPTS, 5)
+    assert torch.equal(decode(model.train(), PROMPTS, 5), expected)
+    assert all(m.training for m in model.modules()) and torch.is_grad_enabled()
+    assert torch.equal(decode(model, PROMPTS, 0), PROMPTS)
+    model.log_probs(expected).sum().backward()  # the result can be trained on
+
+
+@pytest.mark.parametrize(
+    ("decode", "bad"),
+    [(sample, {"temperature": t}) for t in (-1, float("nan"), float("inf"))]
+    + [(sample, {"top_p": p}) for p in (0, 1.5, -1, float("nan"))]
+    + [
+        (sample, {"top_k": 0}),
+        (beam_search, {"beam": 0}),
+        (beam_search, {"alpha": float("nan")}),
+    ]
+    + [(d, bad) for d in DECODERS for bad in ({"eos": 11}, {"max_new_tokens": -1})]
+    + [
+        (d, {"ids": ids})
+        for d in DECODERS
+        for ids in (PROMPTS[:, :0], PROMPTS + 10, PROMPTS[0])
+    ],
+)
+def test_bad_arguments_are_named(decode, bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        decode(small_model("gpt"), **{"ids": PROMPTS, "max_new_tokens": 3} | bad)
+
+
+def test_gpt_generate_keeps_its_limit_and_pads():
+    model = small_model("gpt")
+    assert model.generate(PROMPTS, 100).shape == (3, 16)
+    with pytest.raises(ValueError, match="input_ids"):
+        model.generate(torch.ones(1, 17).long())
+    torch.manual_seed(0)
+    model.cfg.pad_token_id = 9
+    rows = model.generate(PROMPTS.repeat(20, 1), temperature=9, eos_token_id=5)[
+        :, 3:
+    ].tolist()
+    tails = [token for row in rows if 5 in row for token in row[row.index(5) + 1 :]]
+    assert set(tails) == {9}
+
+
+def test_top_p_keeps_the_token_that_crosses():
+    kept = Sampler(top_p=0.8).distribution(torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log())
+    assert kept[0].tolist() == pytest.approx([4 / 9, 3 / 9, 2 / 9, 0])

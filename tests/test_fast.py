@@ -1,0 +1,128 @@
+"""`fuse` and `quantize` against the readable models."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from conftest import KINDS, small_model
+
+from book.specimen import trained
+from solomon import (
+    ChatGPTMini,
+    ModelConfig,
+    SolomonConfig,
+    SolomonLM,
+    bits_per_byte,
+    default_corpus,
+    fuse,
+    proofs,
+    quantize,
+)
+from solomon.fused import FusedObjective
+from solomon.kernels import BlockedAttention, Noise
+from solomon.timing import race, weight_bytes
+from solomon.training import Objective
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "none", "post", "untied"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_fused_outputs_and_gradients(kind, smoothing):
+    slow = small_model(kind, vocab=5000, max_len=150)
+    fast, tokens = fuse(slow), torch.randint(1, 5000, (3, 151))
+    tokens[1, 90:] = 0
+    x, y = tokens[:, :-1], tokens[:, 1:]
+    torch.testing.assert_close(fast.log_probs(x), slow.log_probs(x), atol=1e-4, rtol=0)
+    losses = [
+        Objective(slow, smoothing)(x, y) / 389,
+        FusedObjective(fast, smoothing)(x, y) / 389,
+    ]
+    assert losses[1].item() == pytest.approx(losses[0].item(), abs=1e-4)
+    sum(losses).backward()
+    for a, b in zip(slow.parameters(), fast.parameters(), strict=True):
+        torch.testing.assert_close(b.grad, a.grad, atol=1e-5, rtol=0)
+
+
+def test_fused_models_pass_every_proof(model):
+    assert [str(p) for p in proofs.prove_model(fuse(model)) if not p.passed] == []
+
+
+def test_blocked_attention_has_the_right_gradient_with_dropout():
+    def attend(*qkv):
+        torch.manual_seed(0)
+        return BlockedAttention.apply(*qkv, Noise(0.3))
+
+    inputs = [
+        torch.randn(1, 70, 2, dtype=torch.float64, requires_grad=True) for _ in "qkv"
+    ]
+    assert torch.autograd.gradcheck(attend, inputs)
+
+
+def test_pooled_dropout_is_dropout():
+    torch.manual_seed(0)
+    a, b = map(Noise(0.25).drop, torch.ones(2, 200_000))
+    assert a.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert a.mean() == pytest.approx(1, abs=0.01)
+    assert ((a == 0) & (b == 0)).float().mean() == pytest.approx(0.25**2, abs=0.005)
+
+
+def test_fused_dropout_is_as_strong_as_the_readable_one(model):
+    ids = torch.arange(1, 9).expand(2000, -1)
+    slow, fast = (
+        m.train().log_probs(ids).var(dim=0).mean().item() for m in (model, fuse(model))
+    )
+    assert fast == pytest.approx(slow, rel=0.05)
+
+
+@pytest.mark.parametrize("convert", [fuse, quantize])
+def test_the_argument_is_left_unchanged(model, convert):
+    kind, before = type(model), copy.deepcopy(model.state_dict())
+    for tensor in convert(convert(model)).state_dict().values():
+        tensor.zero_()
+    assert type(model) is kind
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_int8_is_close_and_exactly_causal(model, rows):
+    small, ids = quantize(model), torch.randint(11, (rows, 12))
+    scores = small.log_probs(ids)
+    assert (scores - model.log_probs(ids)).abs().mean() < 0.05
+    ids[:, 7:] = (ids[:, 7:] + 1) % 11
+    assert torch.equal(small.log_probs(ids)[:, :7], scores[:, :7])
+    found = proofs.check(small.log_probs, vocab=11, length=12)
+    assert all(proof.passed for proof in found)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: SolomonLM(SolomonConfig()), lambda: ChatGPTMini(ModelConfig())]
+)
+def test_int8_weights_are_small(make):
+    small = quantize(model := make())
+    assert weight_bytes(small) < 0.3 * sum(p.nbytes for p in model.parameters())
+
+
+@pytest.mark.parametrize("size", [2_000, 16_000])  # few rows and many: both kernels
+def test_int8_loses_under_one_percent(size):
+    (model, tokenizer), text = trained(), default_corpus()[-size:]
+    exact = bits_per_byte(model, tokenizer, text)
+    assert bits_per_byte(quantize(model), tokenizer, text) == pytest.approx(
+        exact, rel=0.01
+    )
+
+
+def test_the_fallback_says_so(model):
+    ids = torch.randint(11, (2, 6))
+    with (
+        mock.patch("solomon.int8.works", return_value=False),
+        pytest.warns(match="fallback"),
+    ):
+        assert (
+            quantize(model).log_probs(ids) - model.log_probs(ids)
+        ).abs().mean() < 0.05
+
+
+def test_contenders_take_turns():
+    order = []
+    rates = race({name: lambda name=name: order.append(name) or 1 for name in "ab"}, 2)
+    assert order == list("ababab") and [len(r) for r in rates.values()] == [2, 2]

@@ -1,0 +1,98 @@
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from conftest import KINDS, small_model
+
+from solomon import (
+    ChatGPTMini,
+    LabelSmoothing,
+    ModelConfig,
+    SolomonConfig,
+    SolomonLM,
+    batch_invariant,
+    fuse,
+)
+from solomon.proofs.models import stepper
+from solomon.proofs.reuse import in_pieces
+
+
+def test_a_prompt_in_pieces_gives_what_it_gives_whole(model):
+    ids = torch.randint(11, (3, 16))
+    for m in (model, fuse(model)):
+        torch.testing.assert_close(
+            in_pieces(stepper(m), ids, (7, 9)), model.log_probs(ids), atol=2e-5, rtol=0
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_batch_invariance_at_full_size(kind):
+    torch.manual_seed(0)
+    model = (
+        ChatGPTMini(ModelConfig())
+        if kind == "gpt"
+        else SolomonLM(SolomonConfig(positions=kind))
+    )
+    ids = torch.randint(8000, (3, 35))
+    ordinary = model.eval().log_probs(ids)
+    with batch_invariant():
+        whole = model.log_probs(ids)
+        assert torch.equal(in_pieces(stepper(model), ids, (7, 1, 17, 2)), whole)
+        assert torch.equal(model.log_probs(ids[1:2]), whole[1:2])
+        with mock.patch("torch.mv", wraps=torch.mv) as rows:
+            assert torch.equal(in_pieces(stepper(model), ids[:1], (1,)), whole[:1])
+    # The cache is really used: each token meets each matrix once, in 32 bits.
+    assert rows.call_count == 35 * sum(
+        isinstance(m, torch.nn.Linear) for m in model.modules()
+    )
+    assert {x.dtype for call in rows.call_args_list for x in call.args} == {
+        torch.float32
+    }
+    torch.testing.assert_close(whole, ordinary, atol=1e-4, rtol=0)
+
+
+BAD_IDS = [[[11]], [[-1]], [[]], [1, 2], [[1.0]], [[1] * 17]]
+
+
+@pytest.mark.parametrize("ids", BAD_IDS)
+def test_bad_ids_are_named(model, ids):
+    with pytest.raises(ValueError, match="ids"):
+        model(torch.tensor(ids))
+    with pytest.raises(ValueError, match="ids"):
+        fuse(model).log_probs(torch.tensor(ids))
+
+
+def test_a_refused_call_leaves_the_cache_alone(model):
+    model.log_probs(torch.ones(2, 10).long(), cache := model.new_cache())
+    for shape, cause in [((2, 7), "window"), ((3, 1), "rows")]:
+        with pytest.raises(ValueError, match=cause):
+            model.log_probs(torch.ones(shape).long(), cache)
+    assert len(cache) == 10
+
+
+@pytest.mark.parametrize("bad", [{"positions": "x"}, {"norm": "x"}, {"h": 3}, {"N": 0}])
+def test_bad_settings_are_named(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        SolomonLM(SolomonConfig(vocab=11, d_model=16, **bad))
+
+
+def test_a_model_can_be_copied_after_a_training_step(model):
+    ids = torch.ones(1, 4).long()
+    model.log_probs(ids).sum().backward()
+    assert torch.equal(copy.deepcopy(model).log_probs(ids), model.log_probs(ids))
+
+
+def test_gpt_loss_of_padding_alone_is_zero():
+    ids = torch.ones(1, 4).long()
+    assert small_model("gpt")(ids, 0 * ids)[1] == 0
+
+
+def test_smoothing_stays_finite_for_huge_logits():
+    logits = torch.tensor([[1e4, -1e4, 1e4, -1e4]] * 2, requires_grad=True)
+    loss = LabelSmoothing(4, 0, 0.1)(logits.log_softmax(-1), torch.tensor([1, 0]))
+    loss.backward()
+    assert (
+        loss.item() == pytest.approx(19_000, rel=1e-4) and logits.grad.isfinite().all()
+    )

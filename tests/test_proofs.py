@@ -1,0 +1,117 @@
+"""The checker passes right models and diagnoses wrong ones. Chapter 17 plants bugs."""
+
+import math
+
+import pytest
+import torch
+from conftest import small_model
+from torch import nn
+
+from book.bugs import BUGS, planted
+from solomon import proofs
+from solomon.proofs.models import stepper
+
+
+def diagnoses(forward, step=None):
+    return " | ".join(
+        p.diagnosis
+        for p in proofs.check(forward, vocab=11, length=8, step=step)
+        if not p.passed
+    )
+
+
+STYLES = {
+    "log-probabilities": lambda x: x,
+    "logits": lambda x: x + x[..., :1],
+    "huge logits": lambda x: 300 * x,
+    "tiny logits": lambda x: x / 300,
+    "offset logits": lambda x: x + 1000,
+    "a banned token": lambda x: x.index_fill(2, torch.tensor(0), -math.inf),
+    "a discouraged token": lambda x: x - 1e9 * (torch.arange(11) == 0),
+    "cast to float64": lambda x: x.double(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
+def test_a_right_model_never_fails(model, dtype, style):
+    def step(ids, cache):
+        scores, cache = stepper(model)(ids, cache)
+        return style(scores), cache
+
+    model.to(dtype)
+    assert diagnoses(lambda ids: style(model.log_probs(ids)), step) == ""
+
+
+@pytest.mark.parametrize(("vocab", "length"), [(2, 2), (3, 3), (11, 16)])
+def test_small_sizes(model, vocab, length):
+    found = proofs.check(
+        model.log_probs, vocab=vocab, length=length, step=stepper(model)
+    )
+    assert len(found) == 7 and all(p.passed for p in found)
+
+
+def leak(model, ids):
+    scores = model(ids)
+    scores[:, 3, 1] += 0.001 * ids[:, 4]
+    return scores
+
+
+def neighbour(model, ids):
+    scores = model(ids)
+    scores[0, :, 1] += ids[1]
+    return scores
+
+
+@pytest.mark.parametrize(
+    ("forward", "diagnosis"),
+    [
+        (leak, "position 3 saw position 4"),
+        (neighbour, "row 0 depends on row 1"),
+        (lambda m, ids: m.train()(ids), "two calls differ: is dropout on?"),
+        (lambda m, ids: m(ids) * math.nan, "NaN"),
+        (lambda m, ids: m(ids) - math.inf, "NaN or infinite"),
+        (lambda m, ids: m(ids) * 0, "nothing moved"),
+        (lambda m, ids: m.embed(ids)[..., :11], "ignore earlier tokens"),
+        (lambda m, ids: m(ids)[:, -1], "not scores (B, T, V)"),
+        (lambda m, ids: (m(ids), None), "tuple"),
+        (lambda m, ids: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_failure_is_a_diagnosis(forward, diagnosis):
+    model = small_model("sinusoidal")
+    assert diagnosis in diagnoses(lambda ids: forward(model, ids))
+
+
+def test_zero_projections_are_told_to_train():
+    model = small_model("rotary")
+    for layer in model.decoder.layers:
+        nn.init.zeros_(layer.self_attn.linears[3].weight)
+    assert "train a step first" in diagnoses(model)
+
+
+def test_the_cache_is_diagnosed_by_step():
+    model = small_model("rotary")
+
+    def forgetful(ids, cache):
+        return stepper(model)(ids, None if cache and len(cache) == 5 else cache)
+
+    def one_at_a_time(ids, cache):
+        assert ids.size(1) == 1
+        return stepper(model)(ids, cache)
+
+    assert "the cache departs at step 5" in diagnoses(model, forgetful)
+    assert diagnoses(model, one_at_a_time) == ""
+
+
+def test_prove_prints_every_measurement(cli):
+    status, out, _ = cli("prove")
+    assert status == 0 and "FAIL" not in out and "ChatGPTMini, fused" in out
+    assert out.count("PASS") == out.count(", at most ") + out.count(", more than ") > 50
+
+
+def test_prove_fails_on_a_planted_bug(cli):
+    assert len(BUGS) >= 20
+    with planted(*BUGS[0][2:]):
+        status, out, _ = cli("prove", "tests/runs/format-1-noam")
+    assert status == 1 and "position 0 saw position 1" in out

@@ -1,0 +1,62 @@
+"""The recorded experiments belong to the code as it is."""
+
+from itertools import islice
+
+import pytest
+
+from book import choices, departures, experiments
+from book.records import RESULTS, read_runs
+from solomon.data import hold_out
+from solomon.recipes import Recipe
+from solomon.trainer import Trainer
+from solomon.training import Budget
+
+
+def recorded(study, settings, seed):
+    [run] = [
+        r for r in read_runs(study) if (r["settings"], r["seed"]) == (settings, seed)
+    ]
+    return run["first_losses"]
+
+
+def test_nothing_is_missing_and_nothing_is_run_twice(tmp_path, capsys):
+    for path in RESULTS.glob("*.jsonl"):
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    for study, module in experiments.STUDIES.items():
+        assert all(
+            recorded(study, s, seed)
+            for s in module.plan()
+            for seed in experiments.SEEDS
+        )
+    experiments.main(["--results", str(tmp_path)])
+    assert capsys.readouterr().out == "0 runs to make\n"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"positions": "rotary"},
+        {"scaled": False},
+        {"layers": 2, "norm": "post"},
+        {"smoothing": 0.1},
+    ],
+)
+def test_the_first_steps_of_a_choice(change):
+    case = choices.Case(**change)
+    with choices.scaling(case):
+        losses = list(islice(choices.start(case, seed=1)[1], 4))
+    assert losses == pytest.approx(recorded("choices", vars(case), 1), abs=1e-4)
+
+
+def test_the_first_steps_of_the_quick_recipe():
+    settings = departures.plan()[0]
+    recipe = Recipe(**settings["recipe"])
+    known, tokenizer = (
+        hold_out(departures.text_of("kjv"))[0],
+        departures.tokenizer_of("kjv", recipe.vocab),
+    )
+    steps = Trainer(recipe, known, seed=2, tokenizer=tokenizer).steps(
+        Budget(recipe.steps)
+    )
+    losses = [step.loss for step in islice(steps, 4)]
+    assert losses == pytest.approx(recorded("departures", settings, 2), abs=1e-3)

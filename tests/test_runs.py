@@ -1,0 +1,250 @@
+"""Resuming, crashes, damage, and runs stored by released versions."""
+
+import io
+import json
+import math
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from filelock import FileLock
+
+from solomon import load
+from solomon.command import main, train
+from solomon.fused import FusedObjective
+from solomon.recipes import preset
+from solomon.storage import CHECKPOINT, read_checkpoint, write_checkpoint
+
+STORED = Path(__file__).parent / "runs"
+
+
+def last_weights(folder):
+    return read_checkpoint(folder)["training"]["weights"]
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, atol=0, rtol=0)
+
+
+@pytest.fixture
+def started(cli, tmp_path, text_file):
+    assert (
+        cli(
+            "train",
+            text_file,
+            "--out",
+            tmp_path / "run",
+            "--preset",
+            "tiny",
+            "--steps",
+            4,
+        )[0]
+        == 0
+    )
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--preset tiny", "--preset quick", "--model chatgpt-mini --lines"]
+)
+def test_twenty_steps_are_ten_and_ten(cli, tmp_path, text_file, flags):
+    command = (
+        "train",
+        text_file,
+        *flags.split(),
+        "--dropout",
+        0.1,
+        "--seed",
+        5,
+        "--out",
+    )
+    cli(*command, tmp_path / "a", "--steps", 20)
+    cli(*command, tmp_path / "b", "--steps", 10)
+    assert (
+        cli("train", text_file, "--out", tmp_path / "b", "--steps", 20, "--resume")[0]
+        == 0
+    )
+    assert_same(last_weights(tmp_path / "a"), last_weights(tmp_path / "b"))
+
+
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_the_rest_is_exact(cli, tmp_path, text_file, kind):
+    command, calls, real = (
+        ("train", text_file, "--steps", 40, "--out"),
+        [],
+        FusedObjective.forward,
+    )
+
+    def interrupting(*args):
+        calls.append(1)
+        if len(calls) == 23:
+            signal.raise_signal(kind)
+        return real(*args)
+
+    with mock.patch.object(FusedObjective, "forward", interrupting):
+        status, _, err = cli(*command, tmp_path / "b")
+    assert status == 128 + kind and "saved at step 23" in err
+    cli("train", text_file, "--out", tmp_path / "b", "--resume")
+    cli(*command, tmp_path / "a")
+    assert_same(last_weights(tmp_path / "a"), last_weights(tmp_path / "b"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--seed 1",
+        "--preset quick",
+        "--model chatgpt-mini",
+        "--lines",
+        "--dropout 0.3",
+        "--steps 2",
+    ],
+)
+def test_other_settings_are_refused(refused, started, text_file, flags):
+    refused(
+        flags.split()[0],
+        "train",
+        text_file,
+        "--out",
+        started,
+        "--resume",
+        *flags.split(),
+    )
+
+
+def test_another_text_is_refused(refused, started, text_file, tmp_path):
+    (tmp_path / "other.txt").write_bytes(text_file.read_bytes() + b"!")
+    refused(
+        "another text", "train", tmp_path / "other.txt", "--out", started, "--resume"
+    )
+
+
+def test_a_folder_in_use_is_refused(refused, started, text_file):
+    with FileLock(started / ".lock"):
+        refused("another process", "train", text_file, "--out", started, "--resume")
+
+
+def save_at_every_step(args):
+    sys.stderr = io.StringIO()
+    with mock.patch.object(
+        train,
+        "preset",
+        lambda *a, **k: replace(preset(*a, **k), check_every=1, tokens=64),
+    ):
+        main(args)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork and kill -9")
+def test_twenty_kills(cli, tmp_path, text_file):
+    context, dice = multiprocessing.get_context("forkserver"), random.Random(0)
+    context.set_forkserver_preload(["solomon.command.train", "torch._dynamo", "pytest"])
+    args = ["train", str(text_file), "--preset", "tiny", "--dropout", "0.1", "--out"]
+    folder, reached = tmp_path / "killed", [0]
+    for _ in range(20):
+        resume = ["--resume"] * folder.exists()
+        saved = folder / CHECKPOINT
+        before = saved.stat().st_mtime_ns if resume else None
+        process = context.Process(
+            target=save_at_every_step,
+            args=([*args, str(folder), "--steps", "9999", *resume],),
+        )
+        process.start()
+        while not saved.exists() or saved.stat().st_mtime_ns == before:
+            assert process.is_alive()
+            time.sleep(0.002)
+        time.sleep(dice.uniform(0, 0.1))
+        process.kill()
+        process.join()
+        load(folder)
+        reached.append(read_checkpoint(folder)["training"]["step"]["number"])
+    assert reached == sorted(reached) and reached[-1] >= 19
+    end = ["--steps", str(reached[-1] + 2)]
+    assert cli(*args, folder, "--resume", *end)[0] == 0
+    with mock.patch.object(train, "preset", lambda *a: replace(preset(*a), tokens=64)):
+        cli(*args, tmp_path / "straight", *end)
+    assert_same(last_weights(folder), last_weights(tmp_path / "straight"))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk(cli, started, text_file):
+    before = (started / CHECKPOINT).read_bytes()
+    (started / f".{CHECKPOINT}.partial").symlink_to("/dev/full")
+    resume = ("train", text_file, "--out", started, "--resume", "--steps", 8)
+    status, _, err = cli(*resume)
+    assert status == 1 and "No space left" in err.splitlines()[-1]
+    assert (started / CHECKPOINT).read_bytes() == before
+    assert cli(*resume)[0] == 0
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_weights(cli, started, text_file):
+    before, real = last_weights(started), FusedObjective.forward
+    with mock.patch.object(FusedObjective, "forward", lambda *a: real(*a) * math.inf):
+        status, _, err = cli(
+            "train", text_file, "--out", started, "--resume", "--steps", 8
+        )
+    assert status == 1 and "stopped being finite at step 5" in err
+    assert_same(last_weights(started), before)
+
+
+def test_load_gives_the_best_weights(cli, started, text_file):
+    best = last_weights(started)
+    with mock.patch("solomon.runs.bits_per_byte", return_value=7.0):
+        cli("train", text_file, "--out", started, "--resume", "--steps", 8)
+    model, _ = load(started)
+    assert_same(model.state_dict(), best)
+    assert not model.training and model.generator.proj.weight is model.embed.lut.weight
+    assert not torch.equal(
+        last_weights(started)["embed.lut.weight"], best["embed.lut.weight"]
+    )
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_bad_checkpoints_get_one_line(refused, started):
+    path, state = started / CHECKPOINT, read_checkpoint(started)
+    good = path.read_bytes()
+    at = good.index(state["best"]["weights"]["embed.lut.weight"][9].numpy().tobytes())
+    for data in (
+        b"",
+        good[: len(good) // 2],
+        good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :],
+    ):
+        path.write_bytes(data)
+        refused("damaged", "generate", started)
+    for change, cause in [
+        ({"format": 2}, "newer"),
+        ({"log": Trap(started / "sprung")}, "could run code"),
+        ({"best": {}}, "damaged"),
+    ]:
+        write_checkpoint(started, state | change)
+        refused(cause, "generate", started)
+    assert not (started / "sprung").exists()
+
+
+@pytest.mark.parametrize("name", json.loads((STORED / "expected.json").read_text()))
+def test_stored_runs_open_and_resume(cli, tmp_path, name):
+    """These folders were written by released versions. Never make them again."""
+    expected = json.loads((STORED / "expected.json").read_text())[name]
+    folder = shutil.copytree(STORED / name, tmp_path / name)
+    for flags, bits in zip([(), ("--steps", 40)], expected):
+        assert (
+            cli("train", STORED / "text.txt", "--out", folder, "--resume", *flags)[0]
+            == 0
+        )
+        found = json.loads(cli("eval", folder, STORED / "text.txt", "--json")[1])
+        assert found["bits_per_byte"] == pytest.approx(bits, abs=1e-3)

@@ -1,0 +1,113 @@
+"""The checks that keep chapters, pairs and package in step are able to fail."""
+
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from book import check
+from book.chapters import ROOT, read_chapters
+from book.components import COMPONENTS
+
+
+@pytest.fixture
+def copy(tmp_path):
+    for folder in ("notebooks", "solomon", "book"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    return tmp_path
+
+
+def append(path, text):
+    path.write_text(path.read_text(encoding="utf-8") + text, encoding="utf-8")
+
+
+def test_a_pair_out_of_step(copy):
+    check.main(copy)
+    append(copy / "notebooks/03_attention.py", "\n# %%\nprint(1)\n")
+    with pytest.raises(SystemExit, match="03_attention is out of step"):
+        check.main(copy)
+
+
+def test_an_edited_or_orphaned_module(copy):
+    append(copy / "solomon/heads.py", "# by hand\n")
+    shutil.copy(copy / "solomon/cache.py", copy / "solomon/old.py")
+    assert list(check.stale_files(copy)) == [
+        "solomon/heads.py differs from a fresh export",
+        "solomon/old.py is exported by no chapter",
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from solomon.model import SolomonLM",
+        "from solomon import SolomonLM",
+        "import solomon.heads",
+        "from solomon.proofs import check",
+        "from solomon.command.texts import read_text",
+        "from book import choices",
+    ],
+)
+def test_an_import_from_a_later_chapter(copy, line):
+    append(copy / "notebooks/03_attention.py", f"\n# %%\n{line}\n")
+    assert next(check.forward_imports(copy)).startswith(
+        "03_attention.py imports solomon"
+    )
+
+
+def test_each_component_is_marked_in_its_chapter():
+    marks = {
+        c.path.stem: " ".join(x for x in c.code if x.startswith("mark("))
+        for c in read_chapters()
+    }
+    assert [
+        key for key, c in COMPONENTS.items() if f'"{key}"' not in marks[c.chapter]
+    ] == []
+
+
+def test_each_chapter_has_solved_exercises():
+    for chapter in read_chapters():
+        cells = nbformat.read(chapter.path.with_suffix(".ipynb"), 4).cells
+        assert sum("solution" in cell.metadata.get("tags", []) for cell in cells) >= 2
+
+
+def test_a_chapter_runs_from_the_root():
+    """nbval starts each kernel in `notebooks`; this is the other place."""
+    notebook = nbformat.read(ROOT / "notebooks/00_map.ipynb", 4)
+    outputs = NotebookClient(notebook).execute(cwd=ROOT)
+    assert "Moses" in str([cell.get("outputs") for cell in outputs.cells])
+
+
+def test_nbval_masks_only_what_differs_between_machines(tmp_path):
+    cases = [
+        ("PASS  leak 1.2e-07, at most 2.0e-05", "PASS  leak 3.4e-08, at most 2.1e-05"),
+        ("loss ≈2.01\n» some text", "loss ≈1.99\n» other words"),
+        ("PASS  leak 1.2e-07", "FAIL  leak 1.2e-07"),
+        ("6,844,416 parameters", "6,844,417 parameters"),
+    ]
+    v4 = nbformat.v4
+    cells = [
+        v4.new_code_cell(
+            f"print({now!r})",
+            execution_count=1,
+            outputs=[v4.new_output("stream", text=then + "\n")],
+        )
+        for then, now in cases
+    ]
+    nbformat.write(v4.new_notebook(cells=cells), tmp_path / "n.ipynb")
+    options = [
+        "--nbval",
+        "--nbval-current-env",
+        "--nbval-sanitize-with",
+        ROOT / "tests/nbval.cfg",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *options],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.startswith("..FF")

@@ -1,0 +1,72 @@
+import random
+
+import pytest
+
+from solomon import Tokenizer, default_corpus
+from solomon.tokenizer import PIECE
+
+AWKWARD = [
+    " ",
+    "    ",
+    "\t",
+    "\r\n",
+    "\r",
+    "\n\n\n",
+    "👩‍👩‍👧",
+    "é",
+    "e\u0301",
+    "中文",
+    "\0",
+    "\ud800",
+    "\x85",
+    "<pad>",
+    "_",
+    "'",
+    "12345",
+    "the",
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.train(default_corpus()[:20_000] + "".join(AWKWARD) * 20, 600)
+
+
+def test_any_text_comes_back(tokenizer):
+    dice = random.Random(0)
+    for _ in range(500):
+        parts = [*AWKWARD, *(chr(dice.randrange(0x110000)) for _ in range(5))]
+        text = "".join(dice.choices(parts, k=dice.randrange(30)))
+        ids = tokenizer.encode(text)
+        assert tokenizer.decode(ids) == text
+        assert all(2 <= i < 600 for i in ids)
+
+
+def test_merges_worked_by_hand():
+    tokenizer = Tokenizer.train("aaabdaaabac", 261)
+    assert tokenizer.spellings[258:] == [b"aa", b"ab", b"aaab"]
+
+
+@pytest.mark.parametrize(("text", "size"), [("", 258), ("abab", 260)])
+def test_a_text_that_runs_out_of_pairs_gives_a_smaller_vocabulary(text, size):
+    assert Tokenizer.train(text, 8192).vocab_size == size
+
+
+@pytest.mark.parametrize("unit", ["a", "中", " ", "!", "7", "🙂"])
+def test_pieces_stay_short_without_spaces(unit):
+    assert max(map(len, PIECE.findall(unit * 10_000))) <= 25
+
+
+def test_streaming_never_yields_half_a_character():
+    tokenizer = Tokenizer([])
+    ids = tokenizer.encode("é🙂🙂")
+    assert list(tokenizer.stream(ids[:-1])) == ["é", "🙂"]
+    assert tokenizer.decode(ids[:-1]) == "é🙂\ufffd"
+
+
+def test_bad_arguments_are_named(tokenizer):
+    with pytest.raises(ValueError, match="vocab_size"):
+        Tokenizer.train("text", 100)
+    for token in (-1, 600):
+        with pytest.raises(ValueError, match="ids"):
+            tokenizer.decode([token])

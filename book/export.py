@@ -22,7 +22,7 @@ def draft(chapter: Chapter, module: str) -> str:
     imports = [
         ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)
     ]
-    for other in exports.keys() - {module}:
+    for other in sorted(exports.keys() - {module}):
         imports.append(
             f"from {other} import {', '.join(defined_names(exports[other]))}"
         )
@@ -44,7 +44,8 @@ def fresh_export(root: Path = ROOT) -> dict[Path, str]:
                     raise SystemExit(f"two chapters export to {module}")
                 drafts[target] = Path(scratch, f"{len(drafts)}.py")
                 drafts[target].write_text(draft(chapter, module), encoding="utf-8")
-        for job in (["check", "--select", "F401,I", "--fix"], ["format"]):
+        prune, sort = (["check", "--fix", "--select", rule] for rule in ("F401", "I"))
+        for job in (prune, sort, ["format"]):
             options = [
                 "--quiet",
                 "--no-cache",

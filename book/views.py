@@ -7,7 +7,7 @@ import torch
 from book.specimen import trained, trained_attention
 
 TEXTS = [
-    "And Zerubbabel went up to the house of God, and the people followed Zerubbabel.",
+    "And he said, Peace be unto this house. And he said, Peace be unto this house.",
     "In the beginning God created the heaven and the earth.",
     "It has never read <script> or $x$.",
 ]

@@ -42,7 +42,7 @@ from book.specimen import trained
 # %%
 model, tokenizer = trained()
 ids = torch.tensor([tokenizer.encode("And the LORD spake unto")])
-chances, guesses = model(ids)[0, -1].exp().topk(4)
+chances, guesses = model(ids)[0, -1].detach().exp().topk(4)
 for chance, guess in zip(chances.tolist(), guesses.tolist()):
     print(f"{chance:4.0%} {tokenizer.decode([guess])!r}")
 
@@ -67,9 +67,9 @@ display(HTML(drawing("")))
 # %% [markdown]
 # ## Four statuses
 #
-# The paper has no code, and prose leaves room for doubt. So we also hold ourselves to a
-# reference, The Annotated Transformer {cite:p}`rush2018`, the best-known line-by-line
-# implementation. Every component in the book carries one of four marks.
+# The paper prints no code, and prose leaves room for doubt. So we also hold ourselves
+# to a reference, The Annotated Transformer {cite:p}`rush2018`, the best-known
+# line-by-line implementation. Every component in the book carries one of four marks.
 #
 # - **verbatim**: it has the reference's name, arguments, parameter names and
 #   mathematics. The code is our own, and the tests compare its outputs with the

@@ -45,9 +45,9 @@ from book.page import mark
 mark("tokenizer")
 
 # %% [markdown]
-# The paper uses byte-pair encoding and says little about it. We start from bytes where
-# the original method starts from characters, as GPT-2 does {cite:p}`radford2019`, so
-# that even a script that the tokenizer has never met can be spelled.
+# The paper uses byte-pair encoding and says little about it. The original method starts
+# from characters. We start from bytes, as GPT-2 does {cite:p}`radford2019`, so that
+# even a script that the tokenizer has never met can be spelled.
 #
 # ## A text to learn from
 #
@@ -142,11 +142,11 @@ print(PIECE.findall("He said, 'It's 2026!'\n你好"))
 # ## Thousands of merges
 #
 # The plain method counts every pair in the text, merges the winner, and counts again.
-# Eight thousand passes over four million characters would take hours. Two observations
-# remove nearly all of that work. A word that occurs ten thousand times need only be
-# handled once, with a weight of ten thousand. And a merge changes only the counts
-# within the pieces that contain its pair, so we keep a note of which pieces hold which
-# pair, and recount those.
+# Eight thousand passes over four million characters would be far too slow. Two
+# observations remove nearly all of that work. A word that occurs ten thousand times
+# need only be handled once, with a weight of ten thousand. And a merge changes only the
+# counts within the pieces that contain its pair, so we keep a note of which pieces hold
+# which pair, and recount those.
 #
 # To find the commonest pair without searching, the counts go into a heap, a structure
 # that always has its smallest entry at the front; hence the minus signs. An entry whose

@@ -253,7 +253,7 @@ panels[0].set(ylabel="query")
 axes.figure.colorbar(picture, label="weight", shrink=0.8)
 show(
     axes,
-    "Two grids of attention weights, both empty above the diagonal. One is a line just below the diagonal; the other puts its weight on early tokens.",
+    "Two grids of attention weights, both empty above the diagonal. One is darkest just below the diagonal; the other spreads its weight over earlier tokens.",
 )
 
 # %% [markdown]

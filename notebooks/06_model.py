@@ -238,7 +238,7 @@ class Generator(nn.Module):
 # The generator's matrix has a row of `d_model` numbers for each token, and so has the
 # embedding table. *Tying* makes them one and the same matrix {cite:p}`press2017`, so
 # that a token is likely to the degree that the stream has come to resemble that token's
-# embedding. The paper does this in section 3.4, and the reference leaves it as an
+# embedding. The paper does this in section 3.4, and the reference sketches it as an
 # option.
 #
 # The weights start as random numbers, whose size matters. *Xavier initialisation*
@@ -359,10 +359,8 @@ say(
 # %% [markdown]
 # It saves no arithmetic, since the generator multiplies by the matrix all the same. And
 # it costs freedom. What a token means when it is read and what calls for it to be
-# written are different things, which one row must now serve. The stream starts out as
-# the present token's embedding, so a tied model also begins with a leaning towards
-# repeating that token, which it must unlearn. In the short runs of [chapter
-# 15](15_experiments.ipynb), the untied model does clearly better.
+# written are different things, which one row must now serve. In the short runs of
+# [chapter 15](15_experiments.ipynb), the untied model does clearly better.
 #
 # ## Proof: the parts still work together
 #

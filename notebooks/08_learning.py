@@ -144,7 +144,7 @@ print(criterion.true_dist)
 #
 # The rate climbs during the *warm-up*, while Adam's averages rest on few gradients and
 # a large step could wreck the model. Then it falls, so that the weights can settle. The
-# reference multiplies it by a `factor`, and calls it the Noam schedule.
+# reference multiplies it by a `factor`, and its 2018 edition gives the class its name.
 
 # %% tags=["remove-input"]
 mark("noam")

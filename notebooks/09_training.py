@@ -461,7 +461,11 @@ axes.plot(list(curve), list(curve.values()), label=["training text", "held-out t
 for name, bits in rivals.items():
     axes.axhline(bits, color=GREY, linewidth=1)
     axes.annotate(
-        f"{name}, held-out", (50, bits), xytext=(0, 3), textcoords="offset points"
+        f"{name}, held-out",
+        (500, bits),
+        xytext=(0, 3),
+        textcoords="offset points",
+        ha="right",
     )
 axes.set(xlabel="step", ylabel="bits per byte")
 axes.legend()
@@ -475,7 +479,7 @@ bits = bits_per_byte(model, tokenizer, unseen)
 print(
     f"model ≈{bits:.2f}", *(f"{name} {b:.2f}" for name, b in rivals.items()), sep=", "
 )
-assert bits < rivals["xz"]
+assert bits < min(rivals.values())
 written = sample(
     model, torch.tensor([tokenizer.encode("And Moses")]), 50, temperature=0.7
 )
@@ -483,8 +487,8 @@ written = tokenizer.decode(written[0].tolist())
 print("»", " ".join(written.split()))
 
 # %% [markdown]
-# A few seconds are enough to overtake a good compressor, and counting is a much harder
-# opponent. The gap between the two curves is partly memory and partly a change of
+# The model passes the compressor almost at once, and counting takes it a good deal
+# longer. The gap between the two curves may come from memory, or from a change of
 # subject, since the held-out tenth tells a different story with different names. When
 # the lower curve goes on falling while the upper one turns up, the model has begun to
 # overfit.

@@ -370,7 +370,7 @@ must_fail(cache_equivalence(subject, twice, (7, 9)))
 # %%
 sentences = re.findall(r"(?<=[.?] )[A-Z][\w ,;:]{10,70}[.?]", default_corpus())
 lines = [f"[{'question' if s[-1] == '?' else 'saying'}] {s}" for s in sentences]
-print(len(lines), "lines, such as", lines[0], lines[40], sep="\n")
+print(f"{len(lines):,} lines, such as", lines[0], lines[40], sep="\n")
 tokenizer = Tokenizer.train(flat(lines), 768)
 batches = Documents(tokenize(tokenizer, lines), context=48, tokens=512)
 epoch = torch.cat([batches(n).flatten() for n in range(batches.per_epoch)])

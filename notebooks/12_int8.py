@@ -296,8 +296,8 @@ assert not leak.passed
 print(f"FAIL  causal leak {leak.measured:.1e}")
 
 # %% [markdown]
-# The leak is too faint to cheat with, but it means that a text's score depends on what
-# follows it and on what else is in the batch. `many_rows` gives each token its own
+# A model could hardly cheat with this leak, but it means that a text's score depends on
+# what follows it and on what else is in the batch. `many_rows` gives each token its own
 # scale, and has no leak.
 #
 # We do not ask the int8 model to pass the cache proof. A difference in the last digit

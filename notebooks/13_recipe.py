@@ -64,7 +64,8 @@ mark("recipe")
 # Finding the directions would be slow, and is not necessary. Multiplying $X$ by a
 # polynomial in $XX^T$ applies a function to each singular value and leaves the
 # directions alone. With Muon's coefficients, that function multiplies small values by
-# about 3.4 and keeps large ones near 1, so a few rounds lift them all.
+# about 3.4 and keeps large ones near 1, so a few rounds lift them all. Muon's authors
+# use five; we use four, which is cheaper.
 
 
 # %%
@@ -184,9 +185,9 @@ class Muon:
 # ## A recipe
 #
 # A `Recipe` gathers all the choices for a run. Its defaults are the paper's recipe at
-# our full size, with the warm-up shortened to suit a run of thousands of steps. One
-# option is new: a *quiet start* sets the last matrix of each sublayer to zero, so that
-# every layer begins by adding nothing to the stream.
+# our full size, with a shorter warm-up, half the rate and smaller batches, to suit a
+# run of thousands of steps. One option is new: a *quiet start* sets the last matrix of
+# each sublayer to zero, so that every layer begins by adding nothing to the stream.
 
 
 # %%
@@ -473,8 +474,9 @@ table(["Departure", "Undone as", "Shakespeare", "Bible"], [first, *others])
 long_run = loss_from(
     "ten minutes, no token splitting", "tinyshakespeare", "ten minutes"
 )
+few_passes = loss_from("ten minutes, no token splitting", "kjv", "ten minutes")
 say(
-    f"""Muon is the largest single gain, against the best of three factors for Adam, and the larger gains hold on both texts. Per second its lead is smaller than per step, since its steps cost more. The quiet start makes no difference that these seeds can show. Nor does splitting, in so few passes; in the ten-minute recipe for Shakespeare, leaving it out costs {long_run}."""
+    f"""Muon is the largest single gain, against the best of three factors for Adam, and the larger gains hold on both texts. Per second its lead is smaller than per step, since its steps cost more. The quiet start makes no difference that these seeds can show. Splitting pays only after many passes: with the ten-minute recipe, undoing it gives {long_run} on Shakespeare, and {few_passes} on the Bible, which is four times as long."""
 )
 
 # %% [markdown]
@@ -514,7 +516,7 @@ must_fail(*equalises(lambda x: F.normalize(x, dim=2)))
 
 # %% [markdown]
 # That Muon trains better is not something that this proves; for that there is only the
-# table, with its two texts, both English, and its one budget.
+# table, with its two texts, both English, and its short budgets.
 #
 # ## Exercises
 #

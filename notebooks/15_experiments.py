@@ -161,12 +161,12 @@ show(
 )
 
 # %% [markdown]
-# Both start in good health. Within fifty steps the post-norm stack has learned to
-# ignore its input, and each layer passes back only a fraction of the gradient that it
-# receives, so the early layers cannot mend matters. In pre-norm the residual road stays
-# open. This does not show that deep post-norm cannot be trained: the paper trained it,
-# with a warm-up of 4,000 steps, far longer than our whole run, and a lower rate than
-# our lowest.
+# Both start in good health; the large early gradients that {cite:t}`xiong2020` describe
+# are barely visible at this depth. But within fifty steps, each post-norm layer passes
+# back only a fraction of the gradient that it receives, so the early layers cannot mend
+# matters. In pre-norm the residual road stays open. This does not show that deep
+# post-norm cannot be trained: the paper trained it, with a warm-up of 4,000 steps, far
+# longer than our whole run, and a lower rate than our lowest.
 #
 # ## Positions
 #
@@ -185,7 +185,7 @@ dots(
     label="128 tokens, as trained",
 )
 dots(axes, twice, label="256 tokens", marker="x", color=ORANGE)
-axes.legend(loc="lower right")
+axes.figure.legend(loc="outside upper center", ncols=2)
 show(
     axes,
     "Rotary positions are best at both lengths. The others are close together at the trained length, and the sinusoid is worst beyond it.",
@@ -195,11 +195,11 @@ say(
 )
 
 # %% [markdown]
-# The surprise is how little is lost with no positions at all. The causal mask gives
-# order away, since each token sees a different set of tokens before it
-# {cite:p}`haviv2022`. It also suggests that in so short a run, the models with added
-# positions have hardly begun to use them, which would explain why untrained rows of the
-# learned table do so little harm.
+# The surprise is how little is lost with no positions at all. The likely reason is that
+# the causal mask gives order away, since each token sees a different set of tokens
+# before it {cite:p}`haviv2022`. It also suggests that in so short a run, the models
+# with added positions have hardly begun to use them, which would explain why untrained
+# rows of the learned table do so little harm.
 #
 # ## Tying
 
@@ -209,7 +209,7 @@ compare(
     "The untied model scores clearly better than the tied one.",
 )
 say(
-    f"""**Tying costs quality here: {summary(results())} tied, and {summary(results(tied=False))} untied.** The untied model has more parameters, and these runs are too short for either to overfit, which is when sharing would be expected to help. The paper does not test it."""
+    f"""**Tying costs quality here: {summary(results())} tied, and {summary(results(tied=False))} untied.** The untied model has more parameters, and sharing would be expected to help in longer runs, once overfitting sets in. The paper does not test it."""
 )
 
 # %% [markdown]

@@ -23,8 +23,8 @@
 #
 # ## The full model
 #
-# It was trained by `solomon train --preset full`, which is the paper's recipe:
-# sinusoids, Xavier initialisation, Adam under equation 3, dropout and label smoothing.
+# It was trained by `solomon train --preset full`, which follows the paper: sinusoids,
+# Xavier initialisation, Adam under equation 3, dropout and label smoothing.
 
 # %% mystnb={"code_prompt_hide": "Hide the imports", "code_prompt_show": "Show the imports"} tags=["hide-input"]
 import math
@@ -36,12 +36,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from book.figures import GREY, figure, show
+from book.figures import GREY, figure, log_scale, show
 from book.page import must_fail, say, table
 from book.records import read_record
 from book.specimen import trained
 from solomon.corpus import default_corpus
-from solomon.data import excerpt, hold_out
+from solomon.data import hold_out
 from solomon.fused import fuse
 from solomon.proofs.verdict import Proof, require, within
 from solomon.scoring import bits_per_byte
@@ -82,10 +82,10 @@ assert max(small, report["bits_per_byte"]) < report["ngram_bits_per_byte"]
 
 # %% [markdown]
 # The curve is measured on an excerpt, and the printed scores on the whole held-out
-# tenth. The full model beats counting by a wide margin, and then levels off: it has
-# been through the text many times, and there is little more to be had from it. The
-# book's small model, with ten minutes of the tuned recipe, does a little better, in one
-# run of each. Size pays when there is text to fill it.
+# tenth. The full model beats counting by a wide margin, and then levels off: by then it
+# has been through the text a dozen times. The book's small model, with ten minutes of
+# the tuned recipe, does a little better, in one run of each. A larger model is not a
+# better one by itself.
 #
 # Here is the full model under each decoder, with the length of the longest passage that
 # stands word for word in its training text.
@@ -111,14 +111,19 @@ print("Its proofs, as recorded:", *full["proofs"], sep="\n")
 # previous-token head in an earlier layer has written into each position which token
 # came before.
 #
-# Real text makes these hard to see, since a head might look at a word for many reasons.
-# So we use random tokens, and repeat them. The first time through, nothing can be
-# predicted. The second time, everything can, but only by looking back.
+# To look for such heads, we take short passages of held-out text, and show each one
+# twice in a row. The second time, everything can be predicted, but only by looking
+# back. As a control, the same passage follows a different one.
 
 # %%
 torch.manual_seed(0)
-n = 24
-nonsense = torch.randint(300, 2000, (32, n)).repeat(1, 2)
+held_out = torch.tensor(tokenizer.encode(str(unseen)))
+
+
+def passages(n: int, rows: int = 96) -> tuple[Tensor, Tensor]:
+    """Passages of `n` tokens after themselves, and after others: (rows, 2n) each."""
+    ids = held_out[torch.randint(len(held_out) - n, (rows, 1)) + torch.arange(n)]
+    return torch.cat([ids, ids], dim=1), torch.cat([ids.roll(1, 0), ids], dim=1)
 
 
 @torch.no_grad()
@@ -128,13 +133,20 @@ def surprise(ids: Tensor) -> Tensor:
     return -picked.mean(dim=(0, 2)) / math.log(2)
 
 
-intact = surprise(nonsense)
+# %%
+n = 8
+repeated, control = passages(n)
+model(repeated)
 weights = torch.stack([layer.self_attn.attn for layer in model.decoder.layers])
 
 
 def looks_back(distance: int) -> Tensor:
     """Each head's mean attention to that distance, in the repeat: (layers, heads)."""
-    return weights.diagonal(-distance, -2, -1)[..., n - distance :].mean(dim=(1, 3))
+    return (
+        weights.diagonal(-distance, -2, -1)[..., n - distance :]
+        .detach()
+        .mean(dim=(1, 3))
+    )
 
 
 jobs = {
@@ -185,70 +197,109 @@ def switched_off(layer: int, head: int) -> Any:
     return attention.linears[3].register_forward_pre_hook(lambda _, x: x[0] * keep)
 
 
-real = torch.tensor(tokenizer.encode(excerpt(unseen, 12_000))[:2056]).view(8, -1)
-repeats, prose = {}, {}
+def saved(repeated: Tensor, control: Tensor) -> float:
+    """The bits a token that are saved by having read the passage before."""
+    return (
+        (surprise(control) - surprise(repeated))[control.size(1) // 2 :].mean().item()
+    )
+
+
+real, copying, prose = held_out[:2056].view(8, -1), {}, {}
 for head in product(*map(range, jobs["previous token"].shape)):
     with switched_off(*head):
-        repeats[head], prose[head] = surprise(nonsense), surprise(real).mean().item()
+        copying[head], prose[head] = (
+            saved(repeated, control),
+            surprise(real).mean().item(),
+        )
 best = {
     job: divmod(int(shares.argmax()), shares.size(1)) for job, shares in jobs.items()
 }
 
 # %% tags=["remove-input"]
-lines = [["none", f"{intact[n:].mean():.1f}", f"{surprise(real).mean():.2f}"]]
+lines = [["none", f"{saved(repeated, control):.2f}", f"{surprise(real).mean():.2f}"]]
 for job, head in best.items():
     lines.append(
         [
             f"layer {head[0]}, head {head[1]}: most to the {job}",
-            f"{repeats[head][n:].mean():.1f}",
+            f"{copying[head]:.2f}",
             f"{prose[head]:.2f}",
         ]
     )
-typical = statistics.median(r[n:].mean().item() for r in repeats.values())
 lines.append(
-    ["the median head", f"{typical:.1f}", f"{statistics.median(prose.values()):.2f}"]
+    [
+        "the median of all heads",
+        f"{statistics.median(copying.values()):.2f}",
+        f"{statistics.median(prose.values()):.2f}",
+    ]
 )
-table(["Head switched off", "Bits a token, in the repeat", "On held-out text"], lines)
+table(
+    [
+        "Head switched off",
+        "Bits a token saved by repetition",
+        "Bits a token on held-out text",
+    ],
+    lines,
+)
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-axes = figure()
-axes.plot(intact, label="all heads")
-for job, name in [
-    ("token after the copy", "induction"),
-    ("previous token", "previous-token"),
-]:
-    axes.plot(repeats[best[job]], label=f"without the strongest {name} head")
-axes.axvline(n - 0.5, color=GREY, linewidth=1)
+lengths, axes = [4, 8, 16, 32, 64], figure()
+trials = [passages(length, rows=48) for length in lengths]
+axes.plot(lengths, [saved(*trial) for trial in trials], marker="o", label="all heads")
+with switched_off(*best["token after the copy"]):
+    axes.plot(
+        lengths,
+        [saved(*trial) for trial in trials],
+        marker="^",
+        label="without the strongest induction head",
+    )
+axes.axhline(0, color=GREY, linewidth=1)
+log_scale(axes, "x")
 axes.set(
-    xlabel="position; the repeat begins at the line",
-    ylabel="bits of surprise",
-    ylim=(0, None),
+    xlabel="distance to the earlier copy, in tokens",
+    ylabel="bits a token saved",
+    xticks=lengths,
 )
-axes.legend(loc="lower left")
+axes.legend()
 show(
     axes,
-    "Surprise is high on random tokens, and drops when they repeat. It drops less with the induction head switched off.",
+    "The bits saved by repetition fall as the earlier copy gets further away, and are lower with the induction head switched off.",
 )
 
 # %% [markdown]
-# INSIDE_FINDING
+# The two jobs behave differently. Looking one back is shared among several heads, and
+# when the strongest is switched off the model loses little more than it does without a
+# typical head. No head seeks out the earlier copy itself. But two heads of the last
+# layer seek the token after it, and without the stronger one, over a third of the
+# benefit of repetition is gone, while ordinary text hardly suffers.
 #
-# ## Proof: it copies
+# It is only the beginning of an induction head. A finished one would make the repeat
+# almost free, at any distance. This one saves a small part of the surprise, and fades
+# as the copy recedes.
 #
-# The claim is that the model uses the first half to predict the second. Surprise must
-# therefore fall in the repeat, and it must not fall when the second half is new
-# nonsense, or we would only have shown that the model gets used to nonsense.
+# ## Proof: it uses the repeat
+#
+# The claim is that the model predicts a passage better for having just read it. The
+# comparison has to be with the *same* passage after another one. Comparing the second
+# half of a row with its first half would not do, since the first half has less context
+# of any kind.
 
 
 # %%
-def copies(ids: Tensor) -> Proof:
-    bits = surprise(ids)
-    share = (bits[n:].mean() / bits[n // 2 : n - 1].mean()).item()
-    return within("surprise left", share, 0.8, "the second half is no easier")
+def copies(repeated: Tensor, control: Tensor) -> Proof:
+    left = (surprise(repeated)[n:].mean() / surprise(control)[n:].mean()).item()
+    return within("surprise left", left, 0.95, "the earlier passage is no help")
 
 
-require(copies(nonsense))
-must_fail(copies(torch.randint(300, 2000, (32, 2 * n))))
+require(copies(repeated, control))
+
+# %% [markdown]
+# With some other passage in front, the proof must fail, or it would be measuring
+# something else.
+
+# %%
+must_fail(
+    copies(torch.cat([control[:, :n].roll(1, 0), control[:, n:]], dim=1), control)
+)
 
 # %% [markdown]
 # This is one model from one seed; another would give the jobs to other heads. Setting a

@@ -10,10 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from solomon.decoding import (
-    Reader,
-    check_count,
-)
+from solomon.decoding import Reader, check_count
 from solomon.interface import LanguageModel, check_ids, evaluating
 from solomon.tokenizer import PAD
 

@@ -14,12 +14,7 @@ from torch import Tensor, nn
 
 from solomon.cache import KVCache
 from solomon.gpt import ChatGPTMini
-from solomon.kernels import (
-    Noise,
-    ReservedCache,
-    SmoothedLoss,
-    attend,
-)
+from solomon.kernels import Noise, ReservedCache, SmoothedLoss, attend
 from solomon.layers import LayerNorm
 from solomon.model import SolomonLM
 from solomon.tokenizer import PAD

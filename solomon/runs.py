@@ -15,9 +15,7 @@ from typing import Any
 import torch
 
 from solomon.scoring import bits_per_byte
-from solomon.storage import (
-    write_checkpoint,
-)
+from solomon.storage import write_checkpoint
 from solomon.trainer import Trainer
 from solomon.training import Budget, Diverged, Step, place
 

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from solomon.heads import (
-    MultiHeadedAttention,
-)
+from solomon.heads import MultiHeadedAttention
 from solomon.proofs.verdict import Proof, gap, within
 
 

@@ -9,9 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from solomon.positions import (
-    Embeddings,
-)
+from solomon.positions import Embeddings
 from solomon.proofs.verdict import Proof, gap, within
 
 

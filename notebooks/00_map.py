@@ -47,9 +47,12 @@ for chance, guess in zip(chances.tolist(), guesses.tolist()):
     print(f"{chance:4.0%} {tokenizer.decode([guess])!r}")
 
 # %% [markdown]
-# Pick one of the guesses, append it, and ask again: that is all there is to writing.
-# The chapters build every part of this model, from `encode` to the training that set
-# its numbers, and nothing in it is borrowed from a pretrained one.
+# The model returns the logarithms of probabilities, for every position. `[0, -1]` takes
+# the last position of the first text, `detach` drops a record that is kept for
+# training, `exp` undoes the logarithm, and `topk(4)` keeps the four largest. Pick one
+# of the guesses, append it, and ask again: that is all there is to writing. The
+# chapters build every part of this model, from `encode` to the training that set its
+# numbers, and nothing in it is borrowed from a pretrained one.
 #
 # ## The machine
 #
@@ -126,11 +129,23 @@ print((x @ torch.ones(4, 5)).shape)  # @ multiplies each vector by a matrix
 print((x + torch.ones(3, 4)).shape)  # a missing axis is repeated: "broadcasting"
 
 # %% [markdown]
-# One more piece of PyTorch will do. A component is a class derived from `nn.Module`.
-# Calling it runs its `forward` method, and the tensors that it holds as *parameters*,
-# or weights, are the ones that training will adjust. The commonest is
-# `nn.Linear(m, n)`, which multiplies a vector of `m` numbers by a matrix and adds a
-# vector, the *bias*, to give `n` numbers.
+# Much of the code only rearranges axes. `None` inserts an axis of size 1, `...` stands
+# for all the axes that are not named, and these are the other moves that we shall need.
+
+# %%
+print("x[None]                ", x[None].shape)
+print("x[..., 0::2]           ", x[..., 0::2].shape)  # every second channel
+print("x.transpose(1, 2)      ", x.transpose(1, 2).shape)  # swap two axes
+print("x.flatten(1)           ", x.flatten(1).shape)  # join the axes from 1 on
+print("x.unflatten(-1, (2, 2))", x.unflatten(-1, (2, 2)).shape)  # cut one in two
+print("stack, on a new axis   ", torch.stack([x, x], dim=-1).shape)
+print("cat, along an old one  ", torch.cat([x, x], dim=-1).shape)
+
+# %% [markdown]
+# A component is a class derived from `nn.Module`. Calling it runs its `forward` method,
+# and the tensors that it holds as *parameters*, or weights, are the ones that training
+# will adjust. The commonest is `nn.Linear(m, n)`, which multiplies a vector of `m`
+# numbers by a matrix and adds a vector, the *bias*, to give `n` numbers.
 #
 # Cells that begin with `# export:` are the source of the `solomon` package: there is no
 # second, real implementation somewhere else. A chapter imports only what earlier
@@ -143,9 +158,8 @@ print((x + torch.ones(3, 4)).shape)  # a missing axis is repeated: "broadcasting
 # Each exercise comes with a check. Write your answer in a new cell and pass it to the
 # check, which is silent unless you are wrong.
 #
-# **1.** `model(ids)` returns the *logarithms* of probabilities, with shape `(B, T, V)`.
-# Write `chance(prompt, word)`, the probability that a one-token word such as `" Aaron"`
-# comes next.
+# **1.** `model(ids)` has shape `(B, T, V)`. Write `chance(prompt, word)`, the
+# probability that a one-token word such as `" Aaron"` comes next.
 
 
 # %%

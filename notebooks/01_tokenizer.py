@@ -36,7 +36,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
-from itertools import count, islice, pairwise
+from itertools import islice, pairwise
 
 from book.figures import figure, log_scale, show
 from book.page import mark
@@ -145,43 +145,63 @@ print(PIECE.findall("He said, 'It's 2026!'\n你好"))
 # Eight thousand passes over four million characters would be far too slow. Two
 # observations remove nearly all of that work. A word that occurs ten thousand times
 # need only be handled once, with a weight of ten thousand. And a merge changes only the
-# counts within the pieces that contain its pair, so we keep a note of which pieces hold
-# which pair, and recount those.
-#
+# pairs on either side of it, so we keep a note of which pieces hold which pair, and
+# correct just those counts.
+
+
+# %%
+# export: tokenizer
+class PairCounts:
+    """How often each pair of neighbours occurs in some pieces, and in which."""
+
+    def __init__(self, pieces: Counter[str]) -> None:
+        self.pieces, self.words = pieces, {piece: byte_ids(piece) for piece in pieces}
+        self.counts: defaultdict[Pair, int] = defaultdict(int)
+        self.holders: defaultdict[Pair, list[str]] = defaultdict(list)
+        for piece, word in self.words.items():
+            self.add(piece, list(pairwise(word)))
+
+    def add(self, piece: str, pairs: list[Pair]) -> None:
+        for pair in pairs:
+            self.counts[pair] += self.pieces[piece]
+            self.holders[pair].append(piece)
+
+    def merge(self, pair: Pair, new: int) -> set[Pair]:
+        """Merge `pair` wherever it stands, and return the pairs that this makes."""
+        made: set[Pair] = set()
+        for piece in self.holders.pop(pair):
+            word = self.words[piece]
+            for i, token in enumerate(word):  # the word gets shorter as we go
+                if token == pair[0] and word[i + 1 : i + 2] == [pair[1]]:
+                    for old in pairwise(word[max(i - 1, 0) : i + 3]):
+                        self.counts[old] -= self.pieces[piece]
+                    word[i : i + 2] = [new]
+                    self.add(piece, near := list(pairwise(word[max(i - 1, 0) : i + 2])))
+                    made.update(near)
+        return made
+
+
+# %% [markdown]
 # To find the commonest pair without searching, the counts go into a heap, a structure
-# that always has its smallest entry at the front; hence the minus signs. An entry whose
-# count has since changed is thrown away when it reaches the front.
+# that always has its smallest entry at the front; hence the minus signs. The count of
+# an old pair can only fall, so its entry need not be corrected until it reaches the
+# front.
 
 
 # %%
 # export: tokenizer
 def learn_merges(pieces: Counter[str]) -> Iterator[Pair]:
     """Yield the most frequent pair, merge it, and go on until no pair is left."""
-    words = {piece: byte_ids(piece) for piece in pieces}
-    counts: Counter[Pair] = Counter()
-    holders: defaultdict[Pair, set[str]] = defaultdict(set)
-
-    def tally(piece: str, sign: int) -> Iterable[Pair]:
-        for pair in pairwise(words[piece]):
-            counts[pair] += sign * pieces[piece]
-            holders[pair].add(piece)
-        return pairwise(words[piece])
-
-    changed = {pair for piece in pieces for pair in tally(piece, +1)}
-    heap: list[tuple[int, Pair]] = []
-    for new in count(FIRST_MERGE):
-        for pair in filter(counts.get, changed):
-            heapq.heappush(heap, (-counts[pair], pair))
-        while heap and -heap[0][0] != counts[heap[0][1]]:
-            heapq.heappop(heap)  # an entry from before its count changed
-        if not heap:
-            return
-        best, changed = heap[0][1], set()
-        yield best
-        for piece in list(holders[best]):
-            changed.update(tally(piece, -1))
-            words[piece] = merge(words[piece], best, new)
-            changed.update(tally(piece, +1))
+    pairs, new = PairCounts(pieces), FIRST_MERGE
+    heap = sorted((-times, pair) for pair, times in pairs.counts.items())
+    while heap:
+        entered, best = heapq.heappop(heap)
+        changed = {best}  # if its count has fallen, it has to queue again
+        if -entered == pairs.counts[best]:
+            yield best
+            changed, new = pairs.merge(best, new), new + 1
+        for pair in filter(pairs.counts.get, changed):
+            heapq.heappush(heap, (-pairs.counts[pair], pair))
 
 
 # %% [markdown]
@@ -192,7 +212,7 @@ def learn_merges(pieces: Counter[str]) -> Iterator[Pair]:
 # Decoding has one trap. A character such as `é` is two bytes, and a model is free to
 # produce the first without the second. `decode` shows such a fragment as the
 # replacement character `�`. `stream`, for text that is printed as it is written, holds
-# a fragment back until the rest arrives.
+# a fragment back until the rest arrives, and drops it if the rest never does.
 
 
 # %%

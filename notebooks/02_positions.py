@@ -59,9 +59,9 @@ class Embeddings(nn.Module):
 
 # %% [markdown]
 # The paper multiplies each row by $\sqrt{d_\text{model}}$ and gives no reason. One
-# effect is easy to see: the table starts with small numbers, and we are about to add
-# waves that swing between −1 and 1. Without the factor, a token's position would be far
-# louder than its identity.
+# effect is easy to see: in the finished model of [chapter 6](06_model.ipynb) the table
+# starts with very small numbers, and we are about to add waves that swing between −1
+# and 1. Without the factor, a token's position would be far louder than its identity.
 #
 # ## A clock with many hands
 #
@@ -112,8 +112,9 @@ class PositionalEncoding(nn.Module):
         super().__init__()
         self.dropout = nn.Dropout(dropout)
         turned = angles(max_len, d_model)
-        waves = torch.stack([turned.sin(), turned.cos()], dim=-1).flatten(1)
-        self.register_buffer("pe", waves[None, :, :d_model].float())
+        pairs = torch.stack([turned.sin(), turned.cos()], dim=-1)  # (max_len, pairs, 2)
+        waves = pairs.flatten(1)[:, :d_model]  # sin, cos, sin, cos, ...
+        self.register_buffer("pe", waves[None].float())  # (1, max_len, d_model)
 
     def forward(self, x: Tensor, *, start: int = 0) -> Tensor:
         return self.dropout(x + rows(self.pe[0], start, x.size(1)))  # (B, T, d_model)
@@ -207,8 +208,10 @@ def require(*proofs: Proof) -> None:
 # The first proof works out the formula one number at a time with Python's `math`,
 # sharing no code with the table. The second checks the paper's reason for choosing
 # sinusoids: moving on by a fixed offset turns each hand by a fixed angle, wherever it
-# started. That is a linear operation, the kind a network learns easily. Writing a hand
-# as the complex number $\cos + i \sin$ makes the turn a single multiplication.
+# started. That is a linear operation, the kind a network learns easily. Turning a pair
+# $(a, b)$ by $\theta$ gives
+# $(a \cos\theta - b \sin\theta,\ a \sin\theta + b \cos\theta)$. With the pair held as a
+# complex number, that is one multiplication by `exp(1j * theta)`.
 
 
 # %%

@@ -23,9 +23,11 @@
 #
 # Think of a dictionary look-up, made soft. Each token puts out a *query*, a vector that
 # says what it is looking for. Each token also offers a *key*, which says what it has,
-# and a *value*, which is what it hands over. A query is compared with every key by a
-# dot product. A dictionary would return the value of the one key that matches;
-# attention returns an average of all the values, weighted by how well their keys match.
+# and a *value*, which is what it hands over. All three are made from the token's
+# vector, each by an `nn.Linear` of its own, called a *projection*. A query is compared
+# with every key by a dot product. A dictionary would return the value of the one key
+# that matches; attention returns an average of all the values, weighted by how well
+# their keys match.
 #
 # The weights come from the *softmax*, which raises $e$ to the power of each score and
 # divides by the total, so that any list of scores becomes positive numbers that add up
@@ -36,8 +38,10 @@
 # \mathrm{Attention}(Q, K, V) = \mathrm{softmax}\left(\frac{QK^T}{\sqrt{d_k}}\right)V
 # $$
 #
-# Here $d_k$ is the number of channels in a key. In the code, `T` queries look at `S`
-# keys, and `.mT` swaps a tensor's last two axes.
+# Here $V$ is the values, not the vocabulary, and $d_k$ is the number of channels in a
+# key. These attention weights are worked out afresh for each text, unlike the weights
+# that training sets. In the code, `T` queries look at `S` keys, and `.mT` swaps a
+# tensor's last two axes.
 
 # %% mystnb={"code_prompt_hide": "Hide the imports", "code_prompt_show": "Show the imports"} tags=["hide-input"]
 import math
@@ -131,10 +135,10 @@ print(subsequent_mask(4).int())  # a row for each query, a column for each key
 #
 # The paper sets forbidden scores to $-\infty$, and the reference to minus a billion. As
 # long as a query may see at least one key, there is no difference: $e^{-10^9}$ is
-# exactly zero in floating point. They part when a whole row is forbidden, which happens
-# when masks are used to hide padding. With $-\infty$ the softmax is zero divided by
-# zero, "not a number" or NaN, and one NaN spreads to every weight of the model at the
-# next training step. With −1e9 the scores are merely equal.
+# exactly zero in floating point. They part when a query is forbidden every key, which
+# happens when masks are used to hide padding. With $-\infty$ the softmax is zero
+# divided by zero, "not a number" or NaN, and one NaN spreads to every weight of the
+# model at the next training step. With −1e9 the scores are merely equal.
 
 # %%
 for hidden in (-1e9, -math.inf):
@@ -143,8 +147,8 @@ for hidden in (-1e9, -math.inf):
 print("in 16 bits, -1e9 is", torch.tensor(-1e9).half().item())
 
 # %% [markdown]
-# The safety has a price. A row with nothing to see attends evenly to *everything*, the
-# future included, and says nothing about it. And −1e9 does not fit in a 16-bit float. A
+# The safety has a price. A query with no allowed key attends evenly to *every* key, the
+# future included, and no error is raised. And −1e9 does not fit in a 16-bit float. A
 # causal mask always lets a token see itself, so for our models either value is right.
 #
 # ## Several questions at once
@@ -312,7 +316,9 @@ require(attention_formula(attention), separate_heads(layer))
 #
 # `Subject` wraps any function from ids to scores for the next token. It compares scores
 # after turning them into log-probabilities, since adding a constant to all of them
-# changes no prediction.
+# changes no prediction. Only `moved` matters here: it changes some ids, and returns how
+# far each prediction moved. `tight` and `loose` are allowances for rounding, which
+# [chapter 5](05_cache.ipynb) explains.
 
 # %%
 # export: proofs.blackbox
@@ -429,7 +435,7 @@ embed, score = Embeddings(16, vocab=20), nn.Linear(16, 20)
 
 def toy(mask: Tensor) -> Subject:
     def forward(ids: Tensor) -> Tensor:
-        x = embed(ids) / 4
+        x = embed(ids) / 4  # this table starts large, and would saturate the softmax
         return score(layer(x, x, x, mask))
 
     return Subject(forward, vocab=20, length=8)

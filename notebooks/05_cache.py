@@ -336,8 +336,8 @@ require(within("ordinary arithmetic", gap(whole, subject.raw), 1e-4, "too far ap
 # %% [markdown]
 # That is how a cache is proved right. With ordinary arithmetic it agrees to within
 # rounding; with the order of sums fixed, it agrees in every bit; and the fixed order
-# agrees with the ordinary one to within rounding. No room is left for a small bug to
-# hide in the tolerance.
+# agrees with the ordinary one to within rounding. On these inputs, the difference is
+# rounding and nothing else.
 #
 # The proof shows that the two ways of reading agree, and would be content if both were
 # wrong. The mode is slow, and knows only the operations that our readable models use.

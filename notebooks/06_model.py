@@ -58,9 +58,9 @@ mark("encoder", "source_attention")
 #
 # ## What a model promises
 #
-# Later chapters will decode from, score and train more than one kind of model, so we
-# first write down the little that they may rely on: the size of the *window*, which is
-# the most tokens that the model reads at once; a way to make an empty cache; and
+# Later chapters will decode from and score more than one kind of model, so we first
+# write down the little that they may rely on: the size of the *window*, which is the
+# most tokens that the model reads at once; a way to make an empty cache; and
 # `log_probs`. A `Protocol` is Python's way to describe such a promise without asking
 # anyone to inherit from it.
 #
@@ -302,7 +302,7 @@ def count_params(model: nn.Module) -> int:
 
 # %% [markdown]
 # There is only one path through the model. A call without a cache makes an empty one
-# and throws it away, so the cached code is exercised by every training step.
+# and throws it away, so there is no second version to keep in step.
 
 # %%
 torch.manual_seed(0)
@@ -409,7 +409,8 @@ for kind in ("sinusoidal", "learned", "rotary"):
 
 # %% [markdown]
 # Here is a bug in a joint: one layer of the six is never handed the mask. The layer is
-# correct, and so is the mask.
+# correct, and so is the mask. We plant the bug with a *hook*, a function that PyTorch
+# calls just before a module runs, and that may change its arguments.
 
 
 # %%
@@ -449,7 +450,10 @@ check_count(by_hand)
 
 # %% [markdown]
 # **2.** Write `log_p(model, ids)`: the log-probability of each row of `ids`, given its
-# first token, from a single call of the model. The result has shape `(B,)`.
+# first token, from a single call of the model. The result has shape `(B,)`. You will
+# want `log_probs.gather(2, targets[..., None])`, which picks at each position the entry
+# for that position's target, and so turns `(B, T, V)` into `(B, T, 1)`. Every score in
+# the later chapters is made this way.
 
 
 # %%

@@ -25,6 +25,7 @@
 # %% mystnb={"code_prompt_hide": "Hide the imports", "code_prompt_show": "Show the imports"} tags=["hide-input"]
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -127,13 +128,13 @@ def stream(
     check_count("max_new_tokens", limit, 0)
     reader = Reader(model, ids, eos)
     ended = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
-    with evaluating(model):
-        for _ in range(limit):
-            tokens = choose(reader.predict()).to(ids).masked_fill(ended, PAD)
-            yield tokens
-            if eos is not None and (ended := ended | (tokens == eos)).all():
-                return
-            reader.append(tokens)
+    for _ in range(limit):
+        with evaluating(model) if getattr(model, "training", False) else nullcontext():
+            scores = reader.predict()
+        yield (tokens := choose(scores).to(ids).masked_fill(ended, PAD))
+        if eos is not None and (ended := ended | (tokens == eos)).all():
+            return
+        reader.append(tokens)
 
 
 # %% [markdown]

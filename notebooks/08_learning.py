@@ -19,10 +19,11 @@
 # The model's weights are still random. Training improves them by repeating three steps:
 # measure how wrong the model is with a single number, the *loss*; find the gradient of
 # the loss for every weight; and move each weight a little way against its gradient.
-# PyTorch does the middle step for us, when we call `loss.backward()`. The other two,
-# and the data that feeds them, are ours to get wrong, and a mistake may take hours of
-# training to show. So before any long run we ask for something that takes a second:
-# learn one batch by heart.
+# PyTorch does the middle step for us. It records every operation on a parameter, unless
+# told `torch.no_grad()`, and `loss.backward()` walks that record in reverse and leaves
+# each gradient in `weight.grad`. The other two steps, and the data that feeds them, are
+# ours to get wrong, and a mistake may take hours of training to show. So before any
+# long run we ask for something that takes a second: learn one batch by heart.
 #
 # ## Questions and answers
 #

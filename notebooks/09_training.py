@@ -214,7 +214,8 @@ print(Documents(torch.tensor([END, 7, 8, 9, END, 5, END]), context=8, tokens=8)(
 #
 # `Documents` already cuts a long row into windows that do not overlap, so it serves
 # here too. Tokens early in a window have little to go on, which makes the score
-# slightly pessimistic.
+# slightly pessimistic. PyTorch's logarithms are natural ones, whose unit is the *nat*;
+# dividing by $\ln 2$ gives bits.
 
 
 # %%
@@ -294,8 +295,8 @@ def ngram_bits(known: bytes, unseen: bytes, n: int = 5) -> float:
 mark("training")
 
 # %% [markdown]
-# One function trains every model in this book. It needs an *objective*, which turns a
-# batch into a loss, an optimiser, and a budget in steps or in seconds.
+# One function does all our real training. It needs an *objective*, which turns a batch
+# into a loss, an optimiser, and a budget in steps or in seconds.
 
 
 # %%

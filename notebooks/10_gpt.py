@@ -205,8 +205,8 @@ mark("gpt")
 #
 # The interface follows GPT's customs. `forward` returns raw logits, with the loss if it
 # is given targets, which the caller must already have shifted; and its cache is a plain
-# list of pairs. But the class also keeps the three promises of `LanguageModel`, so all
-# our decoders, and the training loop, work on it unchanged.
+# list of pairs. But the class also keeps the three promises of `LanguageModel`, and has
+# a `vocab`, so all our decoders, and the training loop, work on it unchanged.
 
 # %%
 # export: gpt

@@ -83,7 +83,7 @@ before, after = (
     p["matrix products"] / sum(p.values()) for p in record["profiles"].values()
 )
 say(
-    f"Matrix products, the only work that cannot be avoided, are {before:.0%} of the readable step, and {after:.0%} of the fast one (recorded on an {record['machine']})."
+    f"Matrix products, which hold nearly all of the arithmetic, are {before:.0%} of the readable step, and {after:.0%} of the fast one (recorded on an {record['machine']})."
 )
 
 # %% [markdown]
@@ -100,10 +100,11 @@ mark("fuse")
 # ## Dropout without the dice
 #
 # Dropout draws a random number for every value that it touches, millions in each step,
-# one after another. But a mask does not have to be new, only unrelated to the data. So
-# we draw one very long mask once, and cut each mask that we need from it at a random
-# place. The values within a mask are as independent as before. Different masks overlap,
-# shifted against each other, and there are over a million places to cut.
+# one after another. But the pattern of zeros, dropout's *mask*, does not have to be
+# new, only unrelated to the data. So we draw one very long mask once, and cut each mask
+# that we need from it at a random place. The values within a mask are as independent as
+# before. Different masks overlap, shifted against each other, and there are over a
+# million places to cut.
 
 
 # %%
@@ -145,10 +146,16 @@ class Noise:
 # queries 64 at a time, and give each block only the keys up to its own end.
 #
 # Left to itself, PyTorch would find the gradient of each slice by filling a whole
-# tensor with zeros. An `autograd.Function` lets us write the backward pass ourselves.
-# It needs two rules. For a product $C = AB$, the gradient of $A$ is that of $C$ times
-# $B^T$, and likewise for $B$. For a softmax, the gradient of a score is its weight
-# times the amount by which that weight's gradient exceeds the row's weighted average.
+# tensor with zeros. An `autograd.Function` lets us write the backward pass ourselves:
+# `forward` keeps what will be needed in `ctx`, and `backward` is given the gradient of
+# the output, and returns one for each input. In the code, `baddbmm(m, a, b, alpha=s)`
+# is `m + s * (a @ b)`, and a method whose name ends in an underscore changes its tensor
+# in place.
+#
+# The backward pass needs two rules. For a product $C = AB$, the gradient of $A$ is that
+# of $C$ times $B^T$, and likewise for $B$. For a softmax, the gradient of a score is
+# its weight times the amount by which that weight's gradient exceeds the row's weighted
+# average.
 
 
 # %%
@@ -174,16 +181,20 @@ class BlockedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        (q, k, v, output), d_out = ctx.saved_tensors, grads[0].contiguous()
-        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        average = (d_out * output).sum(dim=-1, keepdim=True)
+        (q, k, v, output), grad_out = ctx.saved_tensors, grads[0].contiguous()
+        grad_q, grad_k, grad_v = (
+            torch.empty_like(q),
+            torch.zeros_like(k),
+            torch.zeros_like(v),
+        )
+        average = (grad_out * output).sum(dim=-1, keepdim=True)
         for now, past, weights, kept in ctx.blocks:
-            d_v[:, past] += kept.mT @ d_out[:, now]
-            d_scores = (d_out[:, now] @ v[:, past].mT).mul_(kept)
-            d_scores.addcmul_(weights, average[:, now], value=-1)
-            d_q[:, now] = d_scores @ k[:, past]
-            d_k[:, past] += d_scores.mT @ q[:, now]
-        return d_q.mul_(ctx.scale), d_k.mul_(ctx.scale), d_v, None
+            grad_v[:, past] += kept.mT @ grad_out[:, now]
+            grad_scores = (grad_out[:, now] @ v[:, past].mT).mul_(kept)
+            grad_scores.addcmul_(weights, average[:, now], value=-1)
+            grad_q[:, now] = grad_scores @ k[:, past]
+            grad_k[:, past] += grad_scores.mT @ q[:, now]
+        return grad_q.mul_(ctx.scale), grad_k.mul_(ctx.scale), grad_v, None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, noise: Noise) -> Tensor:
@@ -227,12 +238,12 @@ class SmoothedLoss(torch.autograd.Function):
         floor = sum(
             n * p * math.log(p) for n, p in [(1, 1 - eps), (len(weight) - 2, rest)] if p
         )
-        d_x, d_weight, d_bias = ctx.grads = [
+        grad_x, grad_weight, grad_bias = ctx.grads = [
             torch.zeros_like(t) for t in (x, weight, bias)
         ]
         size = max(256, 2**20 // len(weight)) if x.is_cpu else len(x)
-        for rows, right, d_rows in zip(
-            x.split(size), targets[:, None].split(size), d_x.split(size)
+        for rows, right, grad_rows in zip(
+            x.split(size), targets[:, None].split(size), grad_x.split(size)
         ):
             log_p = F.linear(rows, weight, bias).log_softmax(dim=-1)
             total += floor * len(rows) - (1 - eps - rest) * log_p.gather(1, right).sum()
@@ -241,9 +252,9 @@ class SmoothedLoss(torch.autograd.Function):
             if eps:
                 slope[:, PAD + 1 :] -= rest
             slope.scatter_add_(1, right, slope.new_full(right.shape, eps + rest - 1))
-            torch.mm(slope, weight, out=d_rows)
-            d_weight.addmm_(slope.T, rows)
-            d_bias += slope.sum(dim=0)
+            torch.mm(slope, weight, out=grad_rows)
+            grad_weight.addmm_(slope.T, rows)
+            grad_bias += slope.sum(dim=0)
         return total
 
     @staticmethod
@@ -611,9 +622,9 @@ table(
 
 # %% [markdown]
 # `python -m book.speed` made this record. Where two ranges overlap, the step between
-# them is not established by it. What remains is mostly matrix products, which no
-# rearranging will remove. `solomon bench` measures your own machine, and the
-# [manual](../book/manual/performance.md) has the comparisons with other programs.
+# them is not established by it. What remains is mostly matrix products. `solomon bench`
+# measures your own machine, and the [manual](../book/manual/performance.md) has the
+# comparisons with other programs.
 #
 # ## Exercises
 #

@@ -109,9 +109,9 @@ show(
 # matrices inside the layers; the token tables, gains and biases stay with Adam.
 #
 # Two more changes come with it. *Weight decay* shrinks every matrix a little at each
-# step, so that only what the text keeps confirming survives. And since we know when the
-# run will end, the learning rate falls in a straight line to zero at that moment, where
-# equation 3 would still be taking large steps.
+# step, so that only what the text keeps confirming survives; Adam with it is called
+# AdamW. And since we know when the run will end, the learning rate falls in a straight
+# line to zero at that moment, where equation 3 would still be taking large steps.
 
 # %%
 # export: muon
@@ -336,6 +336,11 @@ def tuned(size: int, seconds: float) -> Recipe:
     return r
 
 
+# %% [markdown]
+# The command offers three *presets*: `tiny` for trials, `quick`, which is `tuned` for
+# about two minutes, and `full`, the defaults of `Recipe`.
+
+
 # %%
 # export: recipes
 def preset(name: str, model: str, size: int, seconds: float = 110) -> Recipe:
@@ -476,7 +481,7 @@ long_run = loss_from(
 )
 few_passes = loss_from("ten minutes, no token splitting", "kjv", "ten minutes")
 say(
-    f"""Muon is the largest single gain, against the best of three factors for Adam, and the larger gains hold on both texts. Per second its lead is smaller than per step, since its steps cost more. The quiet start makes no difference that these seeds can show. Splitting pays only after many passes: with the ten-minute recipe, undoing it gives {long_run} on Shakespeare, and {few_passes} on the Bible, which is four times as long."""
+    f"""Muon is the largest single gain, against the best of three factors for Adam, and the larger gains hold on both texts. Per second its lead is smaller than per step, since its steps cost more. The quiet start makes no difference that these seeds can show. Splitting pays only after many passes: with the ten-minute recipe, undoing it gives {long_run} on Shakespeare, and {few_passes} on the Bible, which is four times as long. The recipe, which starts to split at three passes, is a little too eager."""
 )
 
 # %% [markdown]

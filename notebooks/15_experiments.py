@@ -134,9 +134,9 @@ show(
     axes,
     "With two layers post-norm fails only at the highest rate. With eight it fails at every rate. Pre-norm learns everywhere, and better with warm-up at the higher rates.",
 )
-say(f"""**Pre-norm is more forgiving, and no better when both work:** at two layers and the middle rate, post-norm reaches {summary(results(layers=2, norm="post"))} and pre-norm {summary(results(layers=2))}, but at eight layers post-norm is stuck at {summary(results(layers=8, norm="post"))}, where pre-norm reaches {summary(results(layers=8))}.
+say(f"""**Pre-norm is more forgiving, though post-norm can match it when shallow and warmed up:** at two layers and the middle rate, post-norm reaches {summary(results(layers=2, norm="post"))} and pre-norm {summary(results(layers=2))}, but at eight layers post-norm is stuck at {summary(results(layers=8, norm="post"))}, where pre-norm reaches {summary(results(layers=8))}.
 
-**Warm-up is what makes a high rate usable, for pre-norm too:** without it, the eight-layer model gets {summary(results(layers=8, warmup=0))} at the middle rate. At the lowest rate it makes little difference, and with two layers it does slight harm.""")
+**Warm-up is what makes a high rate usable, for pre-norm too:** without it, the eight-layer model gets {summary(results(layers=8, warmup=0))} at the middle rate. At the lowest rate it hardly matters: a slight help with eight layers, and a slight harm with two.""")
 
 # %% [markdown]
 # The gradients show what goes wrong. Here is the size of the gradient of each layer's
@@ -191,7 +191,7 @@ show(
     "Rotary positions are best at both lengths. The others are close together at the trained length, and the sinusoid is worst beyond it.",
 )
 say(
-    f"""**Rotary positions win, at {summary(results(positions="rotary"))}, and sinusoidal and learned ones cannot be told apart, at {summary(results())} and {summary(results(positions="learned"))}.** The paper's table 3, row E, also finds those two alike, with a perplexity of 4.92 for both. Its hope that sinusoids would carry over to longer texts is not borne out here: at twice the length they fall to {summary(twice["sinusoidal"])}, while rotary positions hold at {summary(twice["rotary"])}."""
+    f"""**Rotary positions win, at {summary(results(positions="rotary"))}, and sinusoidal and learned ones cannot be told apart, at {summary(results())} and {summary(results(positions="learned"))}.** The paper's table 3, row E, also finds those two alike, with a perplexity of 4.92 for both. Its hope that sinusoids would carry over to longer texts is not borne out here: at twice the length they worsen to {summary(twice["sinusoidal"])}, while rotary positions hold at {summary(twice["rotary"])}."""
 )
 
 # %% [markdown]

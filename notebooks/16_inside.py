@@ -24,7 +24,8 @@
 # ## The full model
 #
 # It was trained by `solomon train --preset full`, which follows the paper: sinusoids,
-# Xavier initialisation, Adam under equation 3, dropout and label smoothing.
+# Xavier initialisation, Adam under equation 3, dropout and label smoothing. Only the
+# warm-up, the rate and the batches are smaller.
 
 # %% mystnb={"code_prompt_hide": "Hide the imports", "code_prompt_show": "Show the imports"} tags=["hide-input"]
 import math
@@ -84,8 +85,8 @@ assert max(small, report["bits_per_byte"]) < report["ngram_bits_per_byte"]
 # The curve is measured on an excerpt, and the printed scores on the whole held-out
 # tenth. The full model beats counting by a wide margin, and then levels off: by then it
 # has been through the text a dozen times. The book's small model, with ten minutes of
-# the tuned recipe, does a little better, in one run of each. A larger model is not a
-# better one by itself.
+# the tuned recipe, does a little better, in one run of each. The two recipes differ in
+# many ways, so this says nothing about size alone.
 #
 # Here is the full model under each decoder, with the length of the longest passage that
 # stands word for word in its training text.
@@ -185,8 +186,7 @@ show(
 #
 # That a head looks somewhere does not show that the model uses what it sees. For that
 # we have to interfere. A head's output is one slice of the input to its layer's last
-# projection, and a *hook*, a function that PyTorch calls before a module runs, can set
-# that slice to zero.
+# projection, and a hook can set that slice to zero.
 
 
 # %%

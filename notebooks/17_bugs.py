@@ -19,7 +19,7 @@
 # A test that passes tells you something only if it could have failed. Each chapter has
 # shown its proof catching one bug, chosen by us, with that proof in mind. A fairer
 # measure is to collect the mistakes that people really make, put each into the real
-# code, and run *every* proof against it.
+# code, and run all the proofs of the model and its parts against it.
 #
 # ## All the proofs in one place
 #
@@ -30,8 +30,8 @@
 
 # %% mystnb={"code_prompt_hide": "Hide the imports", "code_prompt_show": "Show the imports"} tags=["hide-input"]
 import math
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -126,8 +126,11 @@ def check(
         proofs.append(
             attempt("cache equivalence", partial(cache_equivalence, subject, step))
         )
-        with suppress(Exception):  # a `step` may take one token at a time and no more
+        try:
             proofs.append(cache_equivalence(subject, step, (2, 3, 1, 5)))
+        except Exception as error:  # it may be meant for one token at a time
+            why = f"the cache is not proved for several tokens at once: {error!r}"
+            warnings.warn(why, stacklevel=2)
     return proofs
 
 
@@ -266,8 +269,8 @@ say(
 )
 
 # %% [markdown]
-# The table has two halves. A bug that sends information to the wrong place is loud: it
-# breaks causality, and the cache and the decoders fail along with it. When several
+# The grid has two halves. A bug that sends information to the wrong place is loud: it
+# fails the causal, row or cache proof, and the decoders fail with it. When several
 # proofs fail, mend the leftmost first.
 #
 # A bug that computes the wrong *function* in the right places is silent. Attention
@@ -278,8 +281,8 @@ say(
 # own.
 #
 # Look also at the column for overfitting one batch, the test most often recommended. It
-# catches very little. A network can memorise a batch through almost any damage, and
-# some bugs make it easier.
+# is nearly empty: a network can memorise a batch through almost any damage. The next
+# column, where the same model must recite the batch, catches about half of the bugs.
 #
 # These are the edits themselves.
 

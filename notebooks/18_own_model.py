@@ -153,6 +153,9 @@ require(*check(mine, vocab=50, length=12, step=step)[-2:])
 # As the last chapter showed, `check` cannot see a wrong formula. For that, hand the
 # component itself to its proof: an attention function to `attention_formula`, a table
 # of positions to `sinusoid`, a rotation to `relative`, or a norm to `norm_formula`.
+# These expect the reference's conventions: `nn.LayerNorm` fails because it divides by
+# $n$, and so does a table with all its sines before its cosines.
+#
 # Here is an attention written with `einsum`, and a slip in it that the whole-model
 # proofs would never find.
 
@@ -182,8 +185,9 @@ require(attention_formula(partial(my_attention, power=0.5)))
 # | only the cache in pieces fails | the mask for several new tokens |
 #
 # A model that passes looks only backwards, keeps its rows apart, and has a cache that
-# tells the truth, at the length that you tried. Whether it learns well is for held-out
-# text to say.
+# tells the truth, at the length that you tried. If your `step` raises an error when
+# given several tokens at once, that one proof is left out, with a warning. Whether it
+# learns well is for held-out text to say.
 #
 # ## Exercises
 #

@@ -5,6 +5,7 @@ To change it, edit notebooks/07_decoding.py and run `make chapters`.
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -71,13 +72,13 @@ def stream(
     check_count("max_new_tokens", limit, 0)
     reader = Reader(model, ids, eos)
     ended = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
-    with evaluating(model):
-        for _ in range(limit):
-            tokens = choose(reader.predict()).to(ids).masked_fill(ended, PAD)
-            yield tokens
-            if eos is not None and (ended := ended | (tokens == eos)).all():
-                return
-            reader.append(tokens)
+    for _ in range(limit):
+        with evaluating(model) if getattr(model, "training", False) else nullcontext():
+            scores = reader.predict()
+        yield (tokens := choose(scores).to(ids).masked_fill(ended, PAD))
+        if eos is not None and (ended := ended | (tokens == eos)).all():
+            return
+        reader.append(tokens)
 
 
 def greedy_decode(

@@ -65,16 +65,20 @@ class BlockedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        (q, k, v, output), d_out = ctx.saved_tensors, grads[0].contiguous()
-        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        average = (d_out * output).sum(dim=-1, keepdim=True)
+        (q, k, v, output), grad_out = ctx.saved_tensors, grads[0].contiguous()
+        grad_q, grad_k, grad_v = (
+            torch.empty_like(q),
+            torch.zeros_like(k),
+            torch.zeros_like(v),
+        )
+        average = (grad_out * output).sum(dim=-1, keepdim=True)
         for now, past, weights, kept in ctx.blocks:
-            d_v[:, past] += kept.mT @ d_out[:, now]
-            d_scores = (d_out[:, now] @ v[:, past].mT).mul_(kept)
-            d_scores.addcmul_(weights, average[:, now], value=-1)
-            d_q[:, now] = d_scores @ k[:, past]
-            d_k[:, past] += d_scores.mT @ q[:, now]
-        return d_q.mul_(ctx.scale), d_k.mul_(ctx.scale), d_v, None
+            grad_v[:, past] += kept.mT @ grad_out[:, now]
+            grad_scores = (grad_out[:, now] @ v[:, past].mT).mul_(kept)
+            grad_scores.addcmul_(weights, average[:, now], value=-1)
+            grad_q[:, now] = grad_scores @ k[:, past]
+            grad_k[:, past] += grad_scores.mT @ q[:, now]
+        return grad_q.mul_(ctx.scale), grad_k.mul_(ctx.scale), grad_v, None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, noise: Noise) -> Tensor:
@@ -99,12 +103,12 @@ class SmoothedLoss(torch.autograd.Function):
         floor = sum(
             n * p * math.log(p) for n, p in [(1, 1 - eps), (len(weight) - 2, rest)] if p
         )
-        d_x, d_weight, d_bias = ctx.grads = [
+        grad_x, grad_weight, grad_bias = ctx.grads = [
             torch.zeros_like(t) for t in (x, weight, bias)
         ]
         size = max(256, 2**20 // len(weight)) if x.is_cpu else len(x)
-        for rows, right, d_rows in zip(
-            x.split(size), targets[:, None].split(size), d_x.split(size)
+        for rows, right, grad_rows in zip(
+            x.split(size), targets[:, None].split(size), grad_x.split(size)
         ):
             log_p = F.linear(rows, weight, bias).log_softmax(dim=-1)
             total += floor * len(rows) - (1 - eps - rest) * log_p.gather(1, right).sum()
@@ -113,9 +117,9 @@ class SmoothedLoss(torch.autograd.Function):
             if eps:
                 slope[:, PAD + 1 :] -= rest
             slope.scatter_add_(1, right, slope.new_full(right.shape, eps + rest - 1))
-            torch.mm(slope, weight, out=d_rows)
-            d_weight.addmm_(slope.T, rows)
-            d_bias += slope.sum(dim=0)
+            torch.mm(slope, weight, out=grad_rows)
+            grad_weight.addmm_(slope.T, rows)
+            grad_bias += slope.sum(dim=0)
         return total
 
     @staticmethod

@@ -44,8 +44,9 @@ class PositionalEncoding(nn.Module):
         super().__init__()
         self.dropout = nn.Dropout(dropout)
         turned = angles(max_len, d_model)
-        waves = torch.stack([turned.sin(), turned.cos()], dim=-1).flatten(1)
-        self.register_buffer("pe", waves[None, :, :d_model].float())
+        pairs = torch.stack([turned.sin(), turned.cos()], dim=-1)  # (max_len, pairs, 2)
+        waves = pairs.flatten(1)[:, :d_model]  # sin, cos, sin, cos, ...
+        self.register_buffer("pe", waves[None].float())  # (1, max_len, d_model)
 
     def forward(self, x: Tensor, *, start: int = 0) -> Tensor:
         return self.dropout(x + rows(self.pe[0], start, x.size(1)))  # (B, T, d_model)

@@ -8,7 +8,7 @@ import heapq
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import count, islice, pairwise
+from itertools import islice, pairwise
 
 PAD, END = 0, 1  # two ids that no text can spell
 FIRST_BYTE, FIRST_MERGE = 2, 258  # byte b has id b + 2; merges follow the bytes
@@ -44,33 +44,48 @@ PIECE = re.compile(
 )
 
 
+class PairCounts:
+    """How often each pair of neighbours occurs in some pieces, and in which."""
+
+    def __init__(self, pieces: Counter[str]) -> None:
+        self.pieces, self.words = pieces, {piece: byte_ids(piece) for piece in pieces}
+        self.counts: defaultdict[Pair, int] = defaultdict(int)
+        self.holders: defaultdict[Pair, list[str]] = defaultdict(list)
+        for piece, word in self.words.items():
+            self.add(piece, list(pairwise(word)))
+
+    def add(self, piece: str, pairs: list[Pair]) -> None:
+        for pair in pairs:
+            self.counts[pair] += self.pieces[piece]
+            self.holders[pair].append(piece)
+
+    def merge(self, pair: Pair, new: int) -> set[Pair]:
+        """Merge `pair` wherever it stands, and return the pairs that this makes."""
+        made: set[Pair] = set()
+        for piece in self.holders.pop(pair):
+            word = self.words[piece]
+            for i, token in enumerate(word):  # the word gets shorter as we go
+                if token == pair[0] and word[i + 1 : i + 2] == [pair[1]]:
+                    for old in pairwise(word[max(i - 1, 0) : i + 3]):
+                        self.counts[old] -= self.pieces[piece]
+                    word[i : i + 2] = [new]
+                    self.add(piece, near := list(pairwise(word[max(i - 1, 0) : i + 2])))
+                    made.update(near)
+        return made
+
+
 def learn_merges(pieces: Counter[str]) -> Iterator[Pair]:
     """Yield the most frequent pair, merge it, and go on until no pair is left."""
-    words = {piece: byte_ids(piece) for piece in pieces}
-    counts: Counter[Pair] = Counter()
-    holders: defaultdict[Pair, set[str]] = defaultdict(set)
-
-    def tally(piece: str, sign: int) -> Iterable[Pair]:
-        for pair in pairwise(words[piece]):
-            counts[pair] += sign * pieces[piece]
-            holders[pair].add(piece)
-        return pairwise(words[piece])
-
-    changed = {pair for piece in pieces for pair in tally(piece, +1)}
-    heap: list[tuple[int, Pair]] = []
-    for new in count(FIRST_MERGE):
-        for pair in filter(counts.get, changed):
-            heapq.heappush(heap, (-counts[pair], pair))
-        while heap and -heap[0][0] != counts[heap[0][1]]:
-            heapq.heappop(heap)  # an entry from before its count changed
-        if not heap:
-            return
-        best, changed = heap[0][1], set()
-        yield best
-        for piece in list(holders[best]):
-            changed.update(tally(piece, -1))
-            words[piece] = merge(words[piece], best, new)
-            changed.update(tally(piece, +1))
+    pairs, new = PairCounts(pieces), FIRST_MERGE
+    heap = sorted((-times, pair) for pair, times in pairs.counts.items())
+    while heap:
+        entered, best = heapq.heappop(heap)
+        changed = {best}  # if its count has fallen, it has to queue again
+        if -entered == pairs.counts[best]:
+            yield best
+            changed, new = pairs.merge(best, new), new + 1
+        for pair in filter(pairs.counts.get, changed):
+            heapq.heappush(heap, (-pairs.counts[pair], pair))
 
 
 class Tokenizer:

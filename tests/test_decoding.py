@@ -7,7 +7,7 @@ import torch
 from conftest import small_model
 
 from solomon import beam_search, fuse, greedy_decode, sample
-from solomon.decoding import Sampler
+from solomon.decoding import Sampler, stream
 
 PROMPTS = torch.tensor([[1, 2, 3], [3, 3, 1], [2, 1, 1]])
 DECODERS = [greedy_decode, beam_search, partial(sample, temperature=0)]
@@ -145,6 +145,12 @@ def test_modes_are_left_as_found(model, decode):
 def test_bad_arguments_are_named(decode, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         decode(small_model("gpt"), **{"ids": PROMPTS, "max_new_tokens": 3} | bad)
+
+
+def test_a_paused_stream_leaves_modes_alone(model):
+    tokens = stream(model.train(), PROMPTS, 5, Sampler(0), None)
+    next(tokens)
+    assert model.training and torch.is_grad_enabled()
 
 
 def test_gpt_generate_keeps_its_limit_and_pads():

@@ -101,7 +101,8 @@ def test_the_cache_is_diagnosed_by_step():
         return stepper(model)(ids, cache)
 
     assert "the cache departs at step 5" in diagnoses(model, forgetful)
-    assert diagnoses(model, one_at_a_time) == ""
+    with pytest.warns(match="not proved for several tokens"):
+        assert diagnoses(model, one_at_a_time) == ""
 
 
 def test_prove_prints_every_measurement(cli):

@@ -51,8 +51,18 @@ def test_chinese_on_one_line(read, encoding):
     )
 
 
-def test_decomposed_accents(read):
-    assert read(unicodedata.normalize("NFD", TEXT)) == TEXT
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: unicodedata.normalize("NFD", text),
+        lambda text: text.replace(" ", "\xa0"),
+        lambda text: text.replace("vu", "vu\0"),
+        lambda text: text.replace("vu", "\x1b[32mvu\x1b[0m"),
+    ],
+)
+def test_differences_that_cannot_be_seen(read, change):
+    assert read(change(TEXT)) == TEXT
+    assert read(json.dumps({"m": change("déjà vu")}), field="m") == ["déjà vu"]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 import random
+from collections import Counter
+from itertools import pairwise
 
 import pytest
 
 from solomon import Tokenizer, default_corpus
-from solomon.tokenizer import PIECE
+from solomon.tokenizer import PIECE, byte_ids, merge
 
 AWKWARD = [
     " ",
@@ -40,6 +42,17 @@ def test_any_text_comes_back(tokenizer):
         ids = tokenizer.encode(text)
         assert tokenizer.decode(ids) == text
         assert all(2 <= i < 600 for i in ids)
+
+
+def test_merges_equal_those_of_counting_afresh():
+    dice = random.Random(0)
+    for _ in range(30):
+        text = "".join(dice.choices("aaab c", k=200))
+        words, merges = [byte_ids(piece) for piece in PIECE.findall(text)], []
+        while counts := Counter(pair for word in words for pair in pairwise(word)):
+            merges.append(min((-n, pair) for pair, n in counts.items())[1])
+            words = [merge(word, merges[-1], 257 + len(merges)) for word in words]
+        assert list(Tokenizer.train(text, 9999).merges) == merges
 
 
 def test_merges_worked_by_hand():

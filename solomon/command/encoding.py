@@ -21,6 +21,7 @@ SIGNATURES = (
     b"\xd0\xcf",
 )
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+UNSEEN = re.compile(r"[\0\ufeff]|\x1b\[[0-9;]*m")  # padding, marks, terminal colours
 SAMPLE = 200_000
 
 
@@ -33,7 +34,8 @@ def decode(data: bytes, name: str) -> str:
     binary = Binary(f"{name} is a binary file, not text; export it as plain text")
     encoding = marked_encoding(data)
     head = data[:SAMPLE].decode(encoding or "latin-1", "replace").rstrip("\x1a\0")
-    if data.startswith(SIGNATURES) or len(CONTROL.findall(head)) > len(head) / 100:
+    odd = len(CONTROL.findall(head))
+    if data.startswith(SIGNATURES) or odd > max(2, len(head) / 100):
         raise binary
     try:
         text = data.decode(encoding or "utf-8")
@@ -45,10 +47,14 @@ def decode(data: bytes, name: str) -> str:
                 f" on line {line}; mend it, or save the file again as UTF-8"
             ) from None
     text = text.rstrip("\x1a\0")  # old programs end or pad a file with these
-    if "\0" in text:
+    if text.count("\0") > max(2, len(text) / 100):
         raise binary
-    text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n")
-    return unicodedata.normalize("NFC", text.replace("\r", "\n"))
+    return tidy(text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def tidy(text: str) -> str:
+    """`text` without the differences that its writer could not see."""
+    return unicodedata.normalize("NFC", UNSEEN.sub("", text).replace("\xa0", " "))
 
 
 def marked_encoding(data: bytes) -> str | None:
@@ -58,7 +64,7 @@ def marked_encoding(data: bytes) -> str | None:
             return encoding
     head = data[:SAMPLE].rstrip(b"\0")
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 50, 10 * min(even, odd)):
+    if max(even, odd) > max(2, len(head) / 50, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     return None
 

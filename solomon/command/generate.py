@@ -1,7 +1,6 @@
 """`solomon generate`: write text with a run's best weights."""
 
 import re
-import unicodedata
 from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from solomon.beam import beam_search
 from solomon.command import say
+from solomon.command.encoding import tidy
 from solomon.decoding import Sampler, stream
 from solomon.fused import fuse
 from solomon.int8 import quantize
@@ -46,7 +46,7 @@ def one_line(text: str) -> str:
 def main(args: Namespace) -> None:
     model, tokenizer, settings = open_run(args)
     prompt = args.prompt.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
-    ids = opening(tokenizer, unicodedata.normalize("NFC", prompt), settings["lines"])
+    ids = opening(tokenizer, tidy(prompt), settings["lines"])
     if len(ids) > model.max_len:
         say(
             f"note: the prompt has {len(ids)} tokens;"

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from solomon.command.encoding import tidy
+
 HEADER_WITHIN = 50  # rows
 
 
@@ -62,7 +64,8 @@ def json_values(text: str, field: str, name: str) -> list[str]:
     for number, record in enumerate(records(text, name), 1):
         value = look_up(record, field)
         if isinstance(value, str):
-            values.append(value.encode("utf-8", "replace").decode())  # half an emoji
+            # Escapes can spell anything, even half of an emoji.
+            values.append(tidy(value.encode("utf-8", "replace").decode()))
         elif value is None:
             missing, keys = (
                 missing + 1,

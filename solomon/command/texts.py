@@ -1,7 +1,6 @@
 """The text that the user named: files and folders, as running text or documents."""
 
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,8 +54,7 @@ def contents(names: list[str], field: str | None) -> Iterator[tuple[str, str]]:
 
 def documents(values: list[str]) -> list[str]:
     """Each value on one line and without margins; empty ones are dropped."""
-    stripped = filter(None, map(str.strip, values))
-    return [unicodedata.normalize("NFC", BREAKS.sub(" ", value)) for value in stripped]
+    return [BREAKS.sub(" ", value) for value in map(str.strip, values) if value]
 
 
 def read_text(
@@ -74,5 +72,6 @@ def read_text(
         else:
             parts += ["\n", text] if parts and parts[-1][-1] != "\n" else [text]
     if not parts:
-        raise ValueError(f"{', '.join(names)} is empty; give a file with text in it")
+        where = ", ".join(names) + (f", field {field!r}," if field else "")
+        raise ValueError(f"{where} is empty; give a file with text in it")
     return parts if lines or field else "".join(parts)

@@ -4,8 +4,8 @@ To change it, edit notebooks/17_bugs.py and run `make chapters`.
 """
 
 import math
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from solomon.proofs.blackbox import (
@@ -77,6 +77,9 @@ def check(
         proofs.append(
             attempt("cache equivalence", partial(cache_equivalence, subject, step))
         )
-        with suppress(Exception):  # a `step` may take one token at a time and no more
+        try:
             proofs.append(cache_equivalence(subject, step, (2, 3, 1, 5)))
+        except Exception as error:  # it may be meant for one token at a time
+            why = f"the cache is not proved for several tokens at once: {error!r}"
+            warnings.warn(why, stacklevel=2)
     return proofs

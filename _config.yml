@@ -18,15 +18,19 @@ launch_buttons:
   colab_url: ""
 
 sphinx:
+  recursive_update: true
   extra_extensions: [sphinx.ext.autodoc, sphinx-mathjax-offline, book.extension]
   config:
+    autodoc_inherit_docstrings: false
     autodoc_member_order: bysource
     autodoc_typehints: none
     bibtex_reference_style: author_year
     bibtex_default_style: plain
     default_role: code
+    html_context: {default_mode: auto}
     html_show_search_summary: false  # summaries are fetched, which a file:// page cannot do
     html_static_path: [book/static]
+    html_theme_options: {navbar_persistent: []}
     myst_heading_anchors: 2
     nb_execution_raise_on_error: true
     nb_merge_streams: true

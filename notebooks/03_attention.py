@@ -435,7 +435,7 @@ embed, score = Embeddings(16, vocab=20), nn.Linear(16, 20)
 
 def toy(mask: Tensor) -> Subject:
     def forward(ids: Tensor) -> Tensor:
-        x = embed(ids) / 4  # this table starts large, and would saturate the softmax
+        x = embed(ids) / 4  # or this new table saturates the softmax
         return score(layer(x, x, x, mask))
 
     return Subject(forward, vocab=20, length=8)

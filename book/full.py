@@ -5,6 +5,7 @@ python -m book.full runs/full "the machine that trained it"
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -46,7 +47,9 @@ def main(directory: str, machine: str) -> None:
             Path(directory, "report.json").read_text(encoding="utf-8")
         ),
         "curve": [
-            [row[0], round(row[3], 4), round(row[4], 4)] for row in state["log"][1:]
+            [row[0], round(row[3], 4), round(row[4], 4)]
+            for row in state["log"][1:]
+            if not math.isnan(row[4])
         ],
         "samples": {
             name: [text, longest_copy([text], known)] for name, text in texts.items()

@@ -35,7 +35,7 @@ class Run:
         self.held_out, self.settings = held_out, settings
         self.best: dict[str, Any] = {"bits_per_byte": math.inf}
         self.log: list[tuple[int, float, int, float, float]] = []
-        self.losses: list[float] = []  # since the latest save
+        self.losses: list[float] = []  # since the latest row
 
     def steps(self, halt: Callable[[], bool] = lambda: False) -> Iterator[Step]:
         """Train, saving at the start, at intervals, and at the end or a halt."""
@@ -46,7 +46,16 @@ class Run:
             last = step.halted or self.budget.progress(step) >= 1
             if last or step.number % self.trainer.recipe.check_every == 0:
                 self.save()
+            elif step.number % 10 == 0:
+                self.note(math.nan)
             yield step
+
+    def note(self, bits: float) -> None:
+        """Add a row to the log, with the mean loss since the row before."""
+        step = self.trainer.step
+        loss = sum(self.losses) / len(self.losses) if self.losses else math.nan
+        self.log.append((step.number, step.seconds, step.tokens, loss, bits))
+        self.losses.clear()
 
     def save(self) -> None:
         """Score the weights on held-out text, keep them if they are best, and write."""
@@ -61,9 +70,7 @@ class Run:
         if bits < self.best["bits_per_byte"]:
             weights = copy.deepcopy(t.model.state_dict())
             self.best = {"weights": weights, "step": step.number, "bits_per_byte": bits}
-        loss = sum(self.losses) / len(self.losses) if self.losses else math.nan
-        self.log.append((step.number, step.seconds, step.tokens, loss, bits))
-        self.losses.clear()
+        self.note(bits)
         write_checkpoint(self.directory, self.state())
 
     def state(self) -> dict[str, Any]:

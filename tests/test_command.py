@@ -27,10 +27,12 @@ def test_a_run_leaves_its_report(run, text_file):
     assert report["longest_copy"] in text_file.read_text(encoding="utf-8")
     assert report["longest_copy"] in (run / "samples.txt").read_text(encoding="utf-8")
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert [
-        row["step"]
-        for row in csv.DictReader((run / "log.csv").read_text().splitlines())
-    ] == ["0", "100"]
+    rows = list(csv.DictReader((run / "log.csv").read_text().splitlines()))
+    assert [int(row["step"]) for row in rows] == list(range(0, 101, 10))
+    assert [row["step"] for row in rows if row["held_out_bits_per_byte"]] == [
+        "0",
+        "100",
+    ]
 
 
 def test_the_last_tenth_is_held_out_from_the_tokenizer(cli, tmp_path, text_file):

@@ -75,14 +75,15 @@ def table(log: list[tuple]) -> bytes:
 def picture(log: list[tuple], baseline: float) -> bytes:
     from matplotlib.figure import Figure  # slow to import, and needed only here
 
-    steps, _, _, losses, bits = zip(*log[1:])
+    steps, _, _, losses, _ = zip(*log)
+    saves, *_, bits = zip(*(row for row in log if not math.isnan(row[-1])))
     figure = Figure(figsize=(8, 3.2))
     left, right = figure.subplots(
         1, 2, gridspec_kw=dict(left=0.09, right=0.98, bottom=0.16, wspace=0.3)
     )
     left.plot(steps, losses, ".-", color="#0072B2")
     left.set(xlabel="step", ylabel="training loss per token")
-    right.plot(steps, bits, ".-", color="#0072B2", label="this model, on an excerpt")
+    right.plot(saves, bits, ".-", color="#0072B2", label="this model, on an excerpt")
     right.axhline(baseline, color="#D55E00", linestyle="--", label="byte 5-gram")
     right.set(xlabel="step", ylabel="held-out bits per byte")
     right.legend(frameon=False)

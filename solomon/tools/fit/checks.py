@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -104,12 +105,14 @@ def check_scores(model: nn.Module, vocab: int, window: int) -> None:
 def leak_in(model: nn.Module, vocab: int, window: int, tolerance: float) -> str:
     """Where a prediction depends on a later token of its row, or "" if none does."""
 
-    def forward(ids: Tensor) -> Tensor:
-        rows = []
-        for row in ids.to(device_of(model)):  # singly: rows may compete for an expert
-            with forgetting(model), WithoutDropout():
-                rows.append(scores_in(model(row[None])))
-        return torch.cat(rows).float().log_softmax(dim=-1).cpu()
+    @cache  # the proof asks for its unchanged rows again and again
+    def log_probs(*row: int) -> Tensor:
+        ids = torch.tensor([row], device=device_of(model))
+        with forgetting(model), WithoutDropout() if model.training else nullcontext():
+            return scores_in(model(ids)).float().log_softmax(dim=-1).cpu()
+
+    def forward(ids: Tensor) -> Tensor:  # one row at a time: rows compete for experts
+        return torch.cat([log_probs(*row) for row in ids.tolist()])
 
     proof = causal_leak(forward, vocab, min(window, 4), tolerance)
     if tolerance < proof.measured < math.inf:  # it is infinite if nothing moved at all

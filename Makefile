@@ -6,6 +6,9 @@ TOO_OLD := "Python 3.11 or later is needed; name it, as in: make PYTHON=python3.
 SOURCES := solomon book tests $$($(BIN)/python -m book.tools.contents)
 # Only the command line may turn the sandbox off, and not a variable of the environment.
 TRUST :=
+# Linux's malloc hands large blocks back to the system, so each training step must get
+# its tensors' pages afresh. For the tests, have it keep up to 1 GB.
+MALLOC := glibc.malloc.mmap_threshold=1000000000:glibc.malloc.trim_threshold=1000000000
 
 .PHONY: book test chapters sync reset lab workbook judge marks env
 
@@ -18,9 +21,11 @@ test: $(READY) ## Lint, check types, re-execute the chapters and run the tests
 	$(BIN)/python -m book.tools.check
 	$(BIN)/ruff check $(SOURCES)
 	$(BIN)/ruff format --check $(SOURCES)
-	$(BIN)/mypy
+	@# The tests start many programs, and may not be allowed to keep their bytecode.
+	$(BIN)/python -m compileall -q solomon book
 	@# One process to a core, each with one thread, so that they do not compete.
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	@# mypy is among the tests, in tests/test_types.py, so that no core waits for it.
+	OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(MALLOC) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 chapters: $(READY) ## After an edit: sync the pairs, export, and run them (ONLY=03)
 	$(BIN)/python -m book.tools.refresh $(ONLY)

@@ -188,7 +188,7 @@ def test_a_design_that_starts_badly_clears_the_bar(judged):
 
 
 def test_without_diagnose_the_bar_stops_a_model_with_no_positions(judged, no_diagnose):
-    verdict = judged(source(*WRONG["no positions, untied"][1:]), training=True)
+    verdict = judged(source(*WRONG["no rotation"][1:]), training=True)
     assert "diagnose does not run" in verdict.said
     assert not verdict.passed and "is not below the bar" in verdict.said
     assert bits_in(verdict.said) < min(short_run.baselines(text()).values())

@@ -37,17 +37,17 @@
     for (const text of texts) text.replaceWith(...text.data.split(/(\n)/).flatMap(marked));
   }
 
-  function fitEquation(holder) {
-    holder.style.fontSize = "";
+  function fittingSize(holder) {
     const width = holder.querySelector("mjx-math")?.getBoundingClientRect().width;
     const room = holder.closest("div, p, td, th, li, dd").clientWidth - 4;
-    if (width > room) {
-      holder.style.fontSize = `${100 * Math.max(room / width, SMALLEST_EQUATION)}%`;
-    }
+    return width > room ? `${100 * Math.max(room / width, SMALLEST_EQUATION)}%` : "";
   }
 
+  // All are measured before any is changed, or the page would be laid out again for each.
   function fit() {
-    all(".math").forEach(fitEquation);
+    const equations = all(".math");
+    for (const holder of equations) holder.style.fontSize = "";
+    equations.map(fittingSize).forEach((size, index) => (equations[index].style.fontSize = size));
     const boxes = all(BOXES);
     const wide = boxes.map((box) => box.scrollWidth > box.clientWidth + 1);
     boxes.forEach((box, index) => box.classList.toggle("scrolls", wide[index]));

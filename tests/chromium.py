@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-NAMES = ["chromium", "google-chrome", "chromium-browser"]
+# The first is Chromium without its window and tabs, and so takes less processor time.
+NAMES = ["chromium-headless-shell", "chromium", "google-chrome", "chromium-browser"]
 # Each takes processor time at every new tab. The first two are the address bar's menus,
 # which are web pages, and are loaded even where there is no address bar to see.
 COSTLY_FEATURES = [
@@ -42,7 +43,7 @@ def find_or_install(playwright):
 
     installers = [[sys.executable, "-m", "playwright", "install", "chromium"]]
     if hasattr(os, "geteuid") and os.geteuid() == 0 and shutil.which("apt-get"):
-        apt = "apt-get update && apt-get install -y --no-install-recommends chromium"
+        apt = f"apt-get update && apt-get install -y --no-install-recommends {NAMES[0]}"
         installers.insert(0, ["env", "DEBIAN_FRONTEND=noninteractive", "sh", "-c", apt])
     for installer in installers:
         if not find():

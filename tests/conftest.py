@@ -82,6 +82,15 @@ def text_file(tmp_path_factory):
     return path
 
 
+@pytest.fixture(autouse=True)
+def plots_not_drawn(monkeypatch):
+    """Drawing `loss.png` takes longer than most runs here, so it is left blank.
+
+    Its figure is still made. Runs from a wider fixture or another process draw theirs.
+    """
+    monkeypatch.setattr("solomon.tools.fit.folder.png_of", lambda figure: b"")
+
+
 @pytest.fixture
 def cli(capsys):
     """Run the command in this process: (status, standard output, standard error)."""

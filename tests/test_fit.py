@@ -116,6 +116,7 @@ def test_any_module_is_trained_scored_sampled_and_loaded(tmp_path, build):
 @pytest.mark.filterwarnings("ignore:the learning rate")
 def test_resuming_is_exact(tmp_path, build, name):
     options = {"build": build, "context": 16, "preset": name, "seed": 3}
+    options["batch_size"] = 8
     straight = fit(TEXT, steps=14, **options)
     fit(TEXT, steps=7, out=tmp_path, **options)
     resumed = fit(TEXT, steps=14, out=tmp_path, build=build, resume=True)

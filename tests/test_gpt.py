@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from book import gpt
-from book.helpers.counting import kneser_ney_bits
 from book.helpers.your_gpt import CHECKPOINT, PROGRAM
 from solomon import default_corpus
 
@@ -56,16 +55,9 @@ def test_a_copy_trains_on_a_short_text_for_few_steps(tmp_path):
     assert model.config.vocab == len(tokenizer.spellings) < 2048
 
 
-def test_the_books_checkpoint_has_the_default_configuration_and_beats_counting():
-    model, tokenizer = gpt.load(CHECKPOINT)
-    assert model.config == gpt.Config()
-    text = default_corpus()
-    training = tokenizer.encode(text[: len(text) * 9 // 10])
-    validation = text[len(text) * 9 // 10 :]
-    ids = tokenizer.encode(validation)
-    counted = min(kneser_ney_bits(training, ids, 2048, n) for n in (3, 4))
-    score = gpt.bits_per_byte(model, tokenizer, validation)
-    assert score < counted / len(validation.encode()) - 0.03
+def test_the_books_checkpoint_has_the_default_configuration():
+    """Chapter 13 scores it, beside counting."""
+    assert gpt.load(CHECKPOINT)[0].config == gpt.Config()
 
 
 def test_any_text_comes_back_from_the_tokenizer():

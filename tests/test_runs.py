@@ -32,6 +32,7 @@ from solomon.tools.fit.storage import (
 from solomon.tools.fuse.objective import FusedObjective
 
 STORED = Path(__file__).parent / "runs"
+NARROW = "--width 24"  # for tests in which it does not matter what is learned
 
 
 def last_weights(folder):
@@ -56,7 +57,7 @@ def four_steps(tmp_path_factory, text_file):
 
 @pytest.fixture(scope="module")
 def forty_steps(tmp_path_factory, text_file):
-    return trained(tmp_path_factory.mktemp("forty"), text_file, "--steps 40")
+    return trained(tmp_path_factory.mktemp("forty"), text_file, f"{NARROW} --steps 40")
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_twenty_steps_are_ten_and_ten(cli, tmp_path, text_file, flags):
     command = (
         "train",
         text_file,
-        *flags.split(),
+        *f"{flags} {NARROW}".split(),
         "--dropout",
         0.1,
         "--seed",
@@ -93,7 +94,7 @@ def test_a_signal_saves_and_the_rest_is_exact(
     cli, tmp_path, text_file, forty_steps, kind
 ):
     command, calls, real = (
-        ("train", text_file, "--steps", 40, "--out"),
+        ("train", text_file, *NARROW.split(), "--steps", 40, "--out"),
         [],
         FusedObjective.forward,
     )
@@ -174,7 +175,8 @@ def test_twenty_kills(cli, tmp_path, text_file):
     context.set_forkserver_preload(
         ["solomon.tools.command.train", "torch._dynamo", "pytest"]
     )
-    args = ["train", str(text_file), "--preset", "tiny", "--dropout", "0.1", "--out"]
+    flags = f"--preset tiny --layers 1 {NARROW} --dropout 0.1 --out"
+    args = ["train", str(text_file), *flags.split()]
     folder, reached = tmp_path / "killed", [0]
     for _ in range(20):
         resume = ["--resume"] * folder.exists()

@@ -182,7 +182,8 @@ def no_diagnose(monkeypatch):
 
 
 def test_a_design_that_starts_badly_clears_the_bar(judged):
-    verdict = judged(source(*RIGHT["scaled embeddings"]), training=True)
+    no_dropout = ("batch_first=True", "0.0, batch_first=True")  # which is slow
+    verdict = judged(source(*RIGHT["scaled embeddings"], no_dropout), training=True)
     assert verdict.passed and "✓ Your GPT works" in verdict.said
     assert "It writes: And the " in verdict.said
 

@@ -326,8 +326,8 @@ print(f"counting characters: a perplexity of {2**bits_per_character:.1f}")
 #
 # ## Learning curves and overfitting
 #
-# Let us now spoil a model on purpose, by giving it far too little to read: 16,000
-# characters, which is about six pages. The model is a small `SolomonLM`, from
+# Let us now spoil a model on purpose, by giving it far too little to read: 8,000
+# characters, which is about three pages. The model is a small `SolomonLM`, from
 # [chapter 11](11_model.ipynb), and it reads the same tokens as your GPT.
 
 # %%
@@ -349,7 +349,7 @@ def small_model() -> SolomonLM:
     return SolomonLM(config)
 
 
-little_text = excerpt(training_text, 16_000)
+little_text = excerpt(training_text, 8000)
 little_ids = torch.tensor(tokenizer.encode(little_text))
 
 
@@ -408,20 +408,20 @@ def both_scores(model: nn.Module) -> tuple[float, float]:
 
 overfitted = small_model()
 curves = {0: both_scores(overfitted)}
-for step in plain_train(overfitted, little_batch, steps=300):
+for step in plain_train(overfitted, little_batch, steps=180):
     if step % 20 == 0:
         curves[step] = both_scores(overfitted)
 
 # %% tags=["hide-input"]
 best_step = min(curves, key=lambda step: curves[step][1])
 assert 0 < best_step <= 100
-assert curves[300][0] < 1 and curves[300][1] > curves[0][1]
+assert curves[180][0] < 1 and curves[180][1] > curves[0][1]
 axes = figure(height=3)
 labels = ["training text", "validation text"]
 axes.plot(list(curves), list(curves.values()), label=labels)
 lowest = (best_step, curves[best_step][1])
 ink = {"arrowstyle": "->"}
-axes.annotate("stop here", lowest, (best_step + 50, 2.1), arrowprops=ink)
+axes.annotate("stop here", lowest, (best_step + 30, 2.1), arrowprops=ink)
 axes.set(xlabel="step", ylabel="bits per byte", ylim=(0, None))
 axes.legend(loc="lower left")
 show(
@@ -433,7 +433,7 @@ show(
 # These *learning curves* are the first thing to look at in any training. They start
 # near 3, since even a blind guess costs only 11 bits for a token of three or four
 # bytes. At first both fall, as the model learns which tokens are common. Then they
-# part. The model is learning its six pages by heart, and growing sure of things that
+# part. The model is learning its three pages by heart, and growing sure of things that
 # are true only there. This is overfitting. Judged by its training text, it ends far
 # better than your GPT. On new text, it ends worse than it was before it had learned
 # anything.
@@ -459,8 +459,7 @@ show(
 
 # %%
 def longest_copy(written: str, source: str) -> list[str]:
-    """The most words in a row of `written` that stand in `source` too."""
-    source = " ".join(source.split())  # line breaks count as spaces
+    """The most words in a row of `written` that stand in `source`, a single line."""
     words = written.split()
     best = []
     for start in range(len(words)):
@@ -495,7 +494,8 @@ for name, passages, source in [
     ("your GPT", samples_of(your_gpt), training_text),
     ("the overfitted model", samples_of(overfitted), little_text),
 ]:
-    copies = [longest_copy(passage, source) for passage in passages]
+    one_line = " ".join(source.split())  # line breaks count as spaces
+    copies = [longest_copy(passage, one_line) for passage in passages]
     typical[name] = sum(len(words) for words in copies) / len(copies)
     print(f"{name}: ≈{typical[name]:.0f} words on average. The longest of all:")
     print(" " if name == "real text" else "»", *max(copies, key=len))
@@ -1154,7 +1154,7 @@ check_loop(our_train)
 
 # %% [markdown]
 # **3.** Show that it was the lack of text that made our model overfit. Use
-# `plain_train` on a new `small_model()`, for the same 300 steps of eight sequences, but
+# `plain_train` on a new `small_model()`, for the same 180 steps of eight sequences, but
 # draw them from all of `training_ids`. Its score on `some_validation` should be better
 # than the overfitted model's was at any step. (So small a model, after a few seconds,
 # is no match for your GPT or for counting. The point is that its curve does not turn
@@ -1177,5 +1177,5 @@ def check_more_text(model: SolomonLM) -> None:
 # A solution.
 our_batches = Windows(torch.tensor(training_ids), CONTEXT, tokens=8 * CONTEXT)
 our_model = small_model()
-list(plain_train(our_model, our_batches, steps=300))
+list(plain_train(our_model, our_batches, steps=180))
 check_more_text(our_model)

@@ -56,6 +56,7 @@ from solomon.proofs.causality import movement_of, random_ids
 from solomon.proofs.verdict import Proof, gap, require, within
 from solomon.text.corpus import default_corpus
 from solomon.text.splits import hold_out
+from solomon.tools.fuse.fusing import fuse
 from solomon.transformer.attention import attention, subsequent_mask
 from solomon.transformer.cache import KVCache, LayerCache
 from solomon.transformer.model import SolomonLM
@@ -108,7 +109,9 @@ def lengthened(frequencies: Tensor) -> SolomonLM:
 # To test it we take twelve passages of 1,024 tokens, spread evenly through the
 # validation text, and find the loss on each of their tokens. Nothing is trained here,
 # so there are no seeds to vary. Instead we deal the passages into three samples of
-# four, and trust a difference only if all three samples show it.
+# four, and trust a difference only if all three samples show it. To save time we
+# borrow `fuse` from [chapter 29](29_speed.ipynb), which makes a copy of a model that
+# computes the same thing faster.
 
 # %%
 _, validation_text = hold_out(default_corpus())
@@ -122,9 +125,10 @@ def token_bits(model: SolomonLM, at_once: int = LONG) -> Tensor:
     """The loss on every token, reading so many at once: (3 samples, 4, LONG)."""
     inputs = passages[:, :-1].reshape(-1, at_once)
     targets = passages[:, 1:].reshape(-1, at_once)
+    fast = fuse(model)
     nats = []
     for ids, next_ids in zip(inputs, targets):
-        log_probs = model(ids[None])[0]  # (at_once, vocab)
+        log_probs = fast(ids[None])[0]  # (at_once, vocab)
         nats.append(F.nll_loss(log_probs, next_ids, reduction="none"))
     return torch.cat(nats).view(3, 4, LONG) / math.log(2)
 

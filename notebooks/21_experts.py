@@ -331,7 +331,7 @@ def memorise(
     layer: nn.Module,
     questions: Tensor,
     answers: Tensor,
-    steps: int = 200,
+    steps: int = 120,
     extra_loss: Callable[[nn.Module], Tensor] | None = None,
 ) -> float:
     """Train a layer on some facts. Returns the share of them that it then recalls."""
@@ -375,7 +375,7 @@ assert max(recalled["one expert"]) < 0.35
 assert min(recalled["eight experts"] + recalled["dense, 8x wide"]) > 0.85
 
 # %% [markdown]
-# One expert recalls about a quarter of the facts. Eight recall them all, or very
+# One expert recalls under a quarter of the facts. Eight recall them all, or very
 # nearly, for little more work, because each expert has to remember only the facts that
 # are routed to it. An even share is 256. The wide network recalls them too, but it does
 # over six times the work of the mixture.
@@ -385,8 +385,8 @@ assert min(recalled["eight experts"] + recalled["dense, 8x wide"]) > 0.85
 # %%
 torch.manual_seed(0)
 questions, answers = random_facts()
-with_longer = memorise(LAYERS["one expert"](), questions, answers, steps=1000)
-print(f"one expert, after 1,000 steps: ≈{with_longer:.0%}")
+with_longer = memorise(LAYERS["one expert"](), questions, answers, steps=600)
+print(f"one expert, after 600 steps: ≈{with_longer:.0%}")
 assert with_longer < 0.35
 
 # %% [markdown]
@@ -423,8 +423,8 @@ print(loads(torch.tensor([[1, 3], [0, 3], [0, 1]]), n_experts=4))
 # with that common part raises its expert's logit for *all* tokens at once.
 #
 # So let us give our questions a common part, by adding 1.5 to every channel. They are
-# as different from one another as before. A hook ([chapter 17](17_inside.ipynb)) notes
-# the loads after each forward pass.
+# as different from one another as before, but they are slower to learn, so we allow 200
+# steps. A hook ([chapter 17](17_inside.ipynb)) notes the loads after each forward pass.
 
 
 # %%
@@ -435,7 +435,7 @@ def crowded_run(seed: int, extra_loss: Callable | None) -> tuple[float, Tensor]:
     layer = MixtureOfExperts(32, 16, n_experts=8, k=1)
     history = []
     layer.register_forward_hook(lambda *_: history.append(loads(layer.chosen, 8)))
-    share = memorise(layer, questions + 1.5, answers, extra_loss=extra_loss)
+    share = memorise(layer, questions + 1.5, answers, steps=200, extra_loss=extra_loss)
     return share, torch.stack(history)
 
 
@@ -542,9 +542,9 @@ for (share, history), (share_without, _) in zip(balanced, collapsed):
 
 # %% [markdown]
 # The loads are now close to even, apart from one expert of the third seed, and the same
-# layer recalls far more of the facts. (The common part also slows learning, so 200
-# steps are now too few to learn them all.) The figure follows the first seed's eight
-# experts through both runs.
+# layer recalls far more of the facts. (With the common part, even 200 steps are too few
+# to learn them all.) The figure follows the first seed's eight experts through both
+# runs.
 
 # %% tags=["hide-input"]
 upper, lower = figure(2, height=2.2, sharex=True, sharey=True)
@@ -740,7 +740,7 @@ say(
 # %% [markdown]
 # Why is the gain so much smaller than on the facts? Even the wide model, with four
 # times the room in its feed-forward networks, gains less than 0.02 bits per byte. So
-# there was little for a mixture to win. The single expert saw each fact 200 times, and
+# there was little for a mixture to win. The single expert saw each fact 120 times, and
 # room was all that it lacked. These models read a short text only about twice, and lack
 # of room is not what holds them back most. Experts are for models that are trained on
 # more text than they can hold.

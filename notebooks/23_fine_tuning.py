@@ -148,10 +148,11 @@ mark("fine_tuning")
 #
 # `fit` does all three when its argument `start` names the folder of an earlier run. It
 # only reads that folder. We train every parameter, which is called *full* fine-tuning,
-# for sixty steps. `verdict=False` leaves out `fit`'s advice on what to try next.
+# for sixty steps. Two sequences in a batch are enough, and take less time than the four
+# that `fit` would choose. `verdict=False` leaves out its advice on what to try next.
 
 # %%
-full = fit(licence, start=FOLDER, steps=60, verdict=False)
+full = fit(licence, start=FOLDER, steps=60, batch_size=2, verdict=False)
 full_new, full_old = report("fully fine-tuned", full.model)
 text = full.generate("You may", 40, seed=0)
 print("»", *text.split())  # on one line
@@ -396,7 +397,12 @@ must_fail(changes_nothing(damaged))
 
 # %%
 lora = fit(
-    licence, start=FOLDER, build=lambda vocab: with_both(base), steps=60, verdict=False
+    licence,
+    start=FOLDER,
+    build=lambda vocab: with_both(base),
+    steps=60,
+    batch_size=2,
+    verdict=False,
 )
 lora_new, lora_old = report("with LoRA", lora.model)
 assert lora_new < scratch.bits_per_byte - 0.1
@@ -493,9 +499,9 @@ assert merging_is_right(adapted, counts_twice).passed
 # rates may suit one method better than another. For a fair comparison we recorded a
 # sweep for each, as in [chapter 16](16_experiments.ipynb): we halved and doubled
 # `fit`'s rates until the result got worse on both sides, and then ran the best with
-# three seeds. The table gives the mean bits per byte on the licence, and its range.
-# With their best rates, LoRA and training from scratch both do better than they did
-# above.
+# three seeds. All these runs have `fit`'s own batch size. The table gives the mean bits
+# per byte on the licence, and its range. LoRA and training from scratch both do better
+# here than they did above.
 #
 # There are two controls. One is LoRA with no change to the embedding table. The other
 # is training from scratch, both for the same 60 steps and for as long as `fit` chooses
@@ -590,7 +596,7 @@ show(
 # PyTorch has `saved_tensors_hooks`, which calls a function of ours with each tensor
 # that autograd keeps. The function that does the counting is folded away below. It
 # takes one step with Adam, the usual choice of optimiser, on 1,024 tokens, as many as
-# `fit` had in a batch.
+# the recorded runs had in a batch.
 
 
 # %% mystnb={"code_prompt_hide": "Hide the counting", "code_prompt_show": "Show the counting"} tags=["hide-input"]

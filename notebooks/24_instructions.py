@@ -686,7 +686,7 @@ def dpo(
 
 
 # %%
-checkpoints = dpo(instructed, pairs, steps=50)
+checkpoints = dpo(instructed, pairs, steps=40)
 preferring = checkpoints[1]  # after 20 steps
 answers, _ = ask(preferring, tokenizer, TEST)
 dpo_right, dpo_uses = judge(TEST, answers)
@@ -717,16 +717,18 @@ def distance(model: SolomonLM, start: SolomonLM, sequences: list[Ids]) -> float:
 
 
 # %%
-paths = {0.1: checkpoints, 1.0: dpo(instructed, pairs, steps=50, beta=1.0)}
-points = {}
-for beta, path in paths.items():
-    points[beta] = []
-    for model in [instructed, *path]:
-        answers, sequences = ask(model, tokenizer, TEST)
-        moved = distance(model, instructed, sequences[:200])
-        right, _ = judge(TEST, answers)
-        repeating = sum(times >= 3 for times in map(uses, TEST, answers)) / len(TEST)
-        points[beta].append((moved, 100 * right, 100 * repeating))
+def measure(model: SolomonLM) -> tuple[float, float, float]:
+    """Its distance, and the percentages of its answers that are right, and repeat."""
+    answers, sequences = ask(model, tokenizer, TEST)
+    moved = distance(model, instructed, sequences[:120])
+    right, _ = judge(TEST, answers)
+    repeating = sum(times >= 3 for times in map(uses, TEST, answers)) / len(TEST)
+    return moved, 100 * right, 100 * repeating
+
+
+paths = {0.1: checkpoints, 1.0: dpo(instructed, pairs, steps=40, beta=1.0)}
+origin = measure(instructed)  # where both paths begin
+points = {beta: [origin, *map(measure, path)] for beta, path in paths.items()}
 
 # %% tags=["hide-input"]
 above, below = figure(2, sharex=True)

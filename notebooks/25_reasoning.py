@@ -468,7 +468,7 @@ for record in recorded["speaking"]:
 # %% [markdown]
 # **With every seed, each stage beats the one before it**, and the control is far
 # behind. This shows that adding GRPO helps. It does not show that GRPO is better than
-# DPO, which also went on rising when we gave it more steps.
+# DPO, since the GRPO model has had more training.
 #
 # ## Chain of thought
 
@@ -661,7 +661,8 @@ say(
 # take the commonest final answer. This is *majority voting*, or self-consistency
 # ([Wang et al., 2022](https://arxiv.org/abs/2203.11171)). Before RL, our model is right
 # in nearly all of the quarter of its samples that show working, and in half of the
-# rest. That makes about 62%, so in a large vote the right letter should usually win.
+# rest. That makes about 62%, so in a large vote the right letter should usually win. A
+# vote takes many answers, so we try it on half of the unseen puzzles.
 
 
 # %%
@@ -675,13 +676,14 @@ def vote(model: SolomonLM, puzzles: list[Question], voters: int) -> list[str]:
     return [tallies[puzzle].most_common(1)[0][0] for puzzle in puzzles]
 
 
+some_puzzles = UNSEEN_PUZZLES[:200]
 rows = []
 accuracy = {}
 for voters in (1, 5, 25):
     row = [str(voters)]
     for model in (mixed, direct):
-        winners = vote(model, UNSEEN_PUZZLES, voters)
-        right = by_question(UNSEEN_PUZZLES, winners, ends_rightly)
+        winners = vote(model, some_puzzles, voters)
+        right = by_question(some_puzzles, winners, ends_rightly)
         accuracy[model, voters] = right.mean()
         row.append(f"≈{right.mean():.0%} ± ≈{error_bar(right):.0%}")
     rows.append(row)

@@ -39,7 +39,7 @@ class ReservedCache(LayerCache):
             self.spare -= new
         else:
             keys, values = super().extend(keys, values)
-            self.spare = max(self.length, 64)  # doubling the room makes copying rare
+            self.spare = max(self.length, 16)  # doubling the room makes copying rare
             key_room = F.pad(keys, (0, 0, 0, self.spare))
             value_room = F.pad(values, (0, 0, 0, self.spare))
             self.room = (key_room, value_room)

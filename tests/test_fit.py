@@ -458,7 +458,14 @@ def test_an_ending_of_another_kind_still_gives_a_trained_model(cli, tmp_path, en
         ending = 3 * (ROOT / "LICENSE").read_text(encoding="utf-8")
     (tmp_path / "t.txt").write_text(TEXT[:27_000] + ending[:3000], encoding="utf-8")
     status, _, err = cli(
-        "train", tmp_path / "t.txt", "--out", tmp_path / "r", "--steps", 60
+        "train",
+        tmp_path / "t.txt",
+        "--out",
+        tmp_path / "r",
+        "--steps",
+        60,
+        "--width",
+        48,
     )
     assert status == 0 and "last tenth of the text, which is held out, is unlike" in err
     assert read_checkpoint(tmp_path / "r")["best"]["step"] == 60

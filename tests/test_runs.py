@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from solomon import bits_per_byte, fit, load
 from solomon.tools.command import main
 from solomon.tools.fit import presets
+from solomon.tools.fit.loading import unpack
 from solomon.tools.fit.presets import preset
 from solomon.tools.fit.storage import (
     CHECKPOINT,
@@ -175,7 +176,7 @@ def test_twenty_kills(cli, tmp_path, text_file):
     context.set_forkserver_preload(
         ["solomon.tools.command.train", "torch._dynamo", "pytest"]
     )
-    flags = f"--preset tiny --layers 1 {NARROW} --dropout 0.1 --out"
+    flags = f"--preset tiny --layers 1 {NARROW} --dropout 0.1 --encoding utf-8 --out"
     args = ["train", str(text_file), *flags.split()]
     folder, reached = tmp_path / "killed", [0]
     for _ in range(20):
@@ -189,12 +190,13 @@ def test_twenty_kills(cli, tmp_path, text_file):
         process.start()
         while not saved.exists() or saved.stat().st_mtime_ns == before:
             assert process.is_alive()
-            time.sleep(0.002)
+            time.sleep(0.01)
         time.sleep(dice.uniform(0, 0.1))
         process.kill()
         process.join()
-        load(folder)
-        reached.append(read_checkpoint(folder)["training"]["step"]["number"])
+        state = read_checkpoint(folder)
+        unpack(state)
+        reached.append(state["training"]["step"]["number"])
     assert reached == sorted(reached) and reached[-1] >= 19
     end = ["--steps", str(reached[-1] + 2)]
     assert cli(*args, folder, "--resume", *end)[0] == 0

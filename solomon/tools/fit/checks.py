@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from solomon.generation.interface import evaluating
 from solomon.generation.scoring import device_of
 from solomon.generation.wrapper import scores_in
-from solomon.proofs.causality import causal_leak, movement_of, random_ids
+from solomon.proofs.causality import Forward, causal_leak, movement_of, random_ids
 from solomon.tools.fit.memory import is_out_of_memory
 from solomon.tools.fit.objective import check_auxiliary_loss
 
@@ -105,15 +104,20 @@ def check_scores(model: nn.Module, vocab: int, window: int) -> None:
 def leak_in(model: nn.Module, vocab: int, window: int, tolerance: float) -> str:
     """Where a prediction depends on a later token of its row, or "" if none does."""
 
-    @cache  # the proof asks for its unchanged rows again and again
-    def log_probs(*row: int) -> Tensor:
-        ids = torch.tensor([row], device=device_of(model))
+    def together(ids: Tensor) -> Tensor:
         with forgetting(model), WithoutDropout() if model.training else nullcontext():
-            return scores_in(model(ids)).float().log_softmax(dim=-1).cpu()
+            scores = scores_in(model(ids.to(device_of(model))))
+        return scores.float().log_softmax(dim=-1).cpu()
 
-    def forward(ids: Tensor) -> Tensor:  # one row at a time: rows compete for experts
-        return torch.cat([log_probs(*row) for row in ids.tolist()])
+    def singly(ids: Tensor) -> Tensor:
+        return torch.cat([together(row[None]) for row in ids])
 
+    # Rows that compete for an expert can seem to leak, so an alarm is tried again.
+    alarm = leak_of(together, vocab, window, tolerance)
+    return alarm and leak_of(singly, vocab, window, tolerance)
+
+
+def leak_of(forward: Forward, vocab: int, window: int, tolerance: float) -> str:
     proof = causal_leak(forward, vocab, min(window, 4), tolerance)
     if tolerance < proof.measured < math.inf:  # it is infinite if nothing moved at all
         return proof.diagnosis

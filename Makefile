@@ -17,6 +17,8 @@ book: $(READY) ## Render the chapters' stored outputs into _build/html
 	$(BIN)/python -m book.tools.check
 	$(BIN)/jupyter-book build . --all --warningiserror --keep-going
 
+# That folder has settings for the garbage collector, which Python reads as it starts.
+test: export PYTHONPATH := $(CURDIR)/tests/startup$(if $(PYTHONPATH),:$(PYTHONPATH))
 test: $(READY) ## Lint, check types, re-execute the chapters and run the tests
 	$(BIN)/python -m book.tools.check
 	$(BIN)/ruff check $(SOURCES)

@@ -93,7 +93,7 @@ def test_the_readme_s_example(capsys, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("build", [Layers, Recurrent, Boxed, changed])
 def test_any_module_is_trained_scored_sampled_and_loaded(tmp_path, build):
-    run = fit(TEXT, build=build, context=16, steps=120, out=tmp_path)
+    run = fit(TEXT, build=build, context=16, steps=120, batch_size=32, out=tmp_path)
     assert run.bits_per_byte < run.report.xz_bits_per_byte < run.log[0].bits_per_byte
     assert not is_fused(run.model) and not run.model.training
     written = run.generate("And", 40, seed=1)

@@ -67,8 +67,9 @@ def address(root, tmp_path_factory):
             server.terminate()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def page(browser, address):
+    """One tab for both tests, so that Lab's scripts are fetched and compiled once."""
     page = browser.new_page(viewport={"width": 1280, "height": 1200})
     page.set_default_timeout(PATIENCE)
     faults = []

@@ -27,6 +27,7 @@ sphinx:
     html_context: {default_mode: auto}
     html_scaled_image_link: false  # a phone shows the bare file smaller than the page does
     html_static_path: [book/static]
+    templates_path: [book/templates]
     html_theme_options: {navbar_persistent: []}
     myst_heading_anchors: 3
     myst_heading_slug_func: book.helpers.sections.anchor_of

@@ -247,6 +247,12 @@ def check_diagrams_are_legible(page, blank):
         assert smallest_label(blank.locator("svg")) >= 11, url
 
 
+def test_only_the_search_page_loads_the_index(site):
+    chapter = (site / "notebooks/04_attention.html").read_text(encoding="utf-8")
+    assert "searchindex.js" not in chapter and "width=device-width" in chapter
+    assert "searchindex.js" in (site / "search.html").read_text(encoding="utf-8")
+
+
 def test_every_diagram_is_on_a_page(site):
     shown = set()
     for name in PAGES:

@@ -213,8 +213,14 @@ def test_the_c_locale(tmp_path):
 
 
 def test_bench_reports_ratios_of_its_own_rates(cli):
-    config, recipe = bench.ModelConfig(300, 32, 1, 2, 32), bench.Recipe(tokens=256)
-    with mock.patch.multiple(bench, ModelConfig=lambda: config, Recipe=lambda: recipe):
+    full = bench.SolomonConfig(300, 32, 1, 2, 32)
+    small = {
+        "SolomonConfig": full,
+        "ModelConfig": bench.ModelConfig(300, 32, 1, 2, 32),
+        "Recipe": bench.Recipe(config=full, tokens=256),
+    }
+    makers = {name: mock.Mock(return_value=value) for name, value in small.items()}
+    with mock.patch.multiple(bench, **makers):
         found = json.loads(cli("bench", "--json", "--rounds", 1)[1])
     for name, (a, b) in bench.RATIOS.items():
         if a == bench.MIXED and not bench.is_quick_in_bfloat16(torch.device("cpu")):

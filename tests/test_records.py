@@ -106,14 +106,20 @@ def test_the_first_steps_of_the_quick_recipe():
     assert losses == pytest.approx(wanted, abs=1e-3)
 
 
-def test_the_first_steps_of_llama():
+@pytest.fixture
+def short_last_score(monkeypatch):
+    """`fit` ends by scoring the validation text, which these tests do not look at."""
+    monkeypatch.setattr("solomon.tools.fit.fitting.MOST_SCORED", 2000)
+
+
+def test_the_first_steps_of_llama(short_last_score):
     wanted = recorded("llama", {"model": "all four"}, 1)
     found = llama.measures(llama.trained("all four", 10, 1, "cpu"))
     assert found["parameters"] == wanted["parameters"]
     assert found["first_loss"] == pytest.approx(wanted["first_loss"], abs=0.01)
 
 
-def test_the_first_steps_of_the_experts():
+def test_the_first_steps_of_the_experts(short_last_score):
     wanted = recorded("experts", {"model": "experts"}, 1)
     fitted = experts.trained("experts", 10, 1, "cpu")
     assert fitted.log[1].loss == pytest.approx(wanted["first_loss"], abs=0.01)

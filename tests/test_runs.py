@@ -74,7 +74,7 @@ def test_twenty_steps_are_ten_and_ten(cli, tmp_path, text_file, flags):
     command = (
         "train",
         text_file,
-        *f"{flags} {NARROW}".split(),
+        *f"{flags} {NARROW} --vocab 300".split(),
         "--dropout",
         0.1,
         "--seed",

@@ -459,7 +459,10 @@ show(
 
 # %%
 def longest_copy(written: str, source: str) -> list[str]:
-    """The most words in a row of `written` that stand in `source`, a single line."""
+    """The most words in a row of `written` that stand in `source` too.
+
+    `source` must have a single space between one word and the next.
+    """
     words = written.split()
     best = []
     for start in range(len(words)):

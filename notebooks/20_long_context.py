@@ -37,7 +37,9 @@ from book.helpers.specimen import trained
 from book.helpers.sweeps import Sweep
 
 # %% [markdown]
-# From earlier chapters we take attention, RoPE, the KV cache, and their proofs.
+# From earlier chapters we take attention, RoPE, the KV cache, and their proofs. To save
+# time we also borrow `fuse` from [chapter 29](29_speed.ipynb). It makes a copy of a
+# model, and the copy computes the same results faster.
 
 # %%
 import copy
@@ -109,9 +111,7 @@ def lengthened(frequencies: Tensor) -> SolomonLM:
 # To test it we take twelve passages of 1,024 tokens, spread evenly through the
 # validation text, and find the loss on each of their tokens. Nothing is trained here,
 # so there are no seeds to vary. Instead we deal the passages into three samples of
-# four, and trust a difference only if all three samples show it. To save time we
-# borrow `fuse` from [chapter 29](29_speed.ipynb), which makes a copy of a model that
-# computes the same thing faster.
+# four, and trust a difference only if all three samples show it.
 
 # %%
 _, validation_text = hold_out(default_corpus())

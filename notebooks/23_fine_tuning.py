@@ -160,7 +160,8 @@ print("»", *text.split())  # on one line
 # %% [markdown]
 # Is that better than training from scratch? Here are the same sixty steps without
 # `start`, for which `fit` makes a smaller model and a new tokenizer to suit the text.
-# Bits per *byte* can be compared even though the tokenizers differ.
+# Bits per *byte* can be compared even though the tokenizers differ. This run keeps
+# `fit`'s own batch size, so it reads twice as many tokens in each step.
 
 # %%
 scratch = fit(licence, steps=60, progress=False)
@@ -499,9 +500,9 @@ assert merging_is_right(adapted, counts_twice).passed
 # rates may suit one method better than another. For a fair comparison we recorded a
 # sweep for each, as in [chapter 16](16_experiments.ipynb): we halved and doubled
 # `fit`'s rates until the result got worse on both sides, and then ran the best with
-# three seeds. All these runs have `fit`'s own batch size. The table gives the mean bits
-# per byte on the licence, and its range. LoRA and training from scratch both do better
-# here than they did above.
+# three seeds. The table gives the mean bits per byte on the licence, and its range.
+# LoRA and training from scratch both do better here than they did above. Both now have
+# their best rates, and LoRA also has `fit`'s own batches of four sequences.
 #
 # There are two controls. One is LoRA with no change to the embedding table. The other
 # is training from scratch, both for the same 60 steps and for as long as `fit` chooses

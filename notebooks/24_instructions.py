@@ -718,7 +718,7 @@ def distance(model: SolomonLM, start: SolomonLM, sequences: list[Ids]) -> float:
 
 # %%
 def measure(model: SolomonLM) -> tuple[float, float, float]:
-    """Its distance, and the percentages of its answers that are right, and repeat."""
+    """The model's distance, and its percentages of right and of repetitive answers."""
     answers, sequences = ask(model, tokenizer, TEST)
     moved = distance(model, instructed, sequences[:120])
     right, _ = judge(TEST, answers)
@@ -728,7 +728,9 @@ def measure(model: SolomonLM) -> tuple[float, float, float]:
 
 paths = {0.1: checkpoints, 1.0: dpo(instructed, pairs, steps=40, beta=1.0)}
 origin = measure(instructed)  # where both paths begin
-points = {beta: [origin, *map(measure, path)] for beta, path in paths.items()}
+points = {}
+for beta, path in paths.items():
+    points[beta] = [origin] + [measure(model) for model in path]
 
 # %% tags=["hide-input"]
 above, below = figure(2, sharex=True)

@@ -118,6 +118,7 @@ def leak_in(model: nn.Module, vocab: int, window: int, tolerance: float) -> str:
 
 
 def leak_of(forward: Forward, vocab: int, window: int, tolerance: float) -> str:
+    """The same for a function: try each of the first positions, and then the middle."""
     proof = causal_leak(forward, vocab, min(window, 4), tolerance)
     if tolerance < proof.measured < math.inf:  # it is infinite if nothing moved at all
         return proof.diagnosis

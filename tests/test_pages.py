@@ -253,6 +253,24 @@ def test_only_the_search_page_loads_the_index(site):
     assert "searchindex.js" in (site / "search.html").read_text(encoding="utf-8")
 
 
+def test_icons_are_drawn_from_the_font_with_no_script(visit):
+    page = visit("book/manual/limits")
+    assert page.locator("script[src*=fontawesome]").count() == 0
+    icon = page.locator(".dropdown-download-buttons .fa-download")
+    expect(icon).to_have_css("font-family", re.compile("Font Awesome"))
+    assert icon.bounding_box()["width"] > 10
+    loaded = "[...document.fonts].filter(f => f.status == 'loaded').map(f => f.family)"
+    assert "Font Awesome" in str(page.evaluate(loaded))
+
+
+def test_a_sidebar_slides_unless_the_reader_asks_for_less_motion(visit):
+    page = visit("book/manual/limits")
+    sidebar = page.locator("#pst-primary-sidebar")
+    expect(sidebar).to_have_css("transition-duration", "0s")
+    page.emulate_media(reduced_motion="no-preference")
+    expect(sidebar).not_to_have_css("transition-duration", "0s")
+
+
 def test_every_diagram_is_on_a_page(site):
     shown = set()
     for name in PAGES:

@@ -11,22 +11,31 @@ TRUST :=
 MALLOC := glibc.malloc.mmap_threshold=1000000000:glibc.malloc.trim_threshold=1000000000
 
 .PHONY: book test chapters sync reset lab workbook judge marks env
+.PHONY: test-exports test-types test-suite
 
 book: $(READY) ## Render the chapters' stored outputs into _build/html
 	$(BIN)/python -m book.tools.stamps
 	$(BIN)/python -m book.tools.check
 	$(BIN)/jupyter-book build . --all --warningiserror --keep-going
 
-# That folder has settings for the garbage collector, which Python reads as it starts.
-test: export PYTHONPATH := $(CURDIR)/tests/startup$(if $(PYTHONPATH),:$(PYTHONPATH))
 test: $(READY) ## Lint, check types, re-execute the chapters and run the tests
-	$(BIN)/python -m book.tools.check
 	$(BIN)/ruff check $(SOURCES)
 	$(BIN)/ruff format --check $(SOURCES)
 	@# The tests start many programs, and may not be allowed to keep their bytecode.
 	$(BIN)/python -m compileall -q solomon book
+	@$(MAKE) --no-print-directory --jobs 3 test-exports test-types test-suite
+
+test-exports: $(READY)
+	$(BIN)/python -m book.tools.check
+
+# At the lowest priority, it runs while a test waits for a kernel or for the browser.
+test-types: $(READY)
+	nice -n 19 $(BIN)/mypy --platform linux
+
+# That folder has settings for the garbage collector, which Python reads as it starts.
+test-suite: export PYTHONPATH := $(CURDIR)/tests/startup$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-suite: $(READY)
 	@# One process to a core, each with one thread, so that they do not compete.
-	@# mypy is among the tests, in tests/test_types.py, so that no core waits for it.
 	OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(MALLOC) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 chapters: $(READY) ## After an edit: sync the pairs, export, and run them (ONLY=03)

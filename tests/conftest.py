@@ -24,7 +24,7 @@ KINDS = ["sinusoidal", "learned", "rotary", "gpt"]
 # Workers take whole files. With the long ones first and the short ones last, they end
 # together. `test_pages` builds the site, so the others that need it start later.
 FIRST = """
-    test_pages 08_one_file test_types 25_reasoning 24_instructions test_diagnose
+    test_pages 08_one_file 25_reasoning 24_instructions test_diagnose
     26_bugs 23_fine_tuning test_views 13_training 20_long_context 21_experts 22_scaling
     test_fit 17_inside test_runs test_lab test_workbook 16_experiments test_changes
     28_chat 07_layers test_models test_command 27_fit 05_positions 06_heads 14_encoder
@@ -47,6 +47,11 @@ def pytest_collection_modifyitems(config, items):
         order = [*FIRST.split(), "the rest", *LAST.split()]
         places = {name: place for place, name in enumerate(order)}
         items.sort(key=lambda item: places.get(item.path.stem, places["the rest"]))
+
+
+def pytest_collection_finish():
+    """What has been imported so far is never garbage, so stop looking through it."""
+    gc.freeze()
 
 
 def golden(name):

@@ -4,6 +4,7 @@ Importing it takes longer than many a chapter. Nothing of the book's is imported
 beforehand, so each chapter still runs alone.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -33,6 +34,7 @@ def end_with_parent():
 def run_kernel(arguments, env, cwd):
     from ipykernel.kernelapp import launch_new_instance
 
+    gc.freeze()  # the libraries are never garbage
     os.setsid()
     os.chdir(cwd)
     os.environ.update(env)

@@ -28,14 +28,13 @@ test: $(READY) ## Lint, check types, re-execute the chapters and run the tests
 test-exports: $(READY)
 	$(BIN)/python -m book.tools.check
 
-# At the lowest priority, it runs while a test waits for a kernel or for the browser.
 test-types: $(READY)
-	nice -n 19 $(BIN)/mypy --platform linux
+	$(BIN)/mypy --platform linux
 
 # That folder has settings for the garbage collector, which Python reads as it starts.
 test-suite: export PYTHONPATH := $(CURDIR)/tests/startup$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-suite: $(READY)
-	@# One process to a core, each with one thread, so that they do not compete.
+	@# A process for each core and one more, each with one thread.
 	OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(MALLOC) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 chapters: $(READY) ## After an edit: sync the pairs, export, and run them (ONLY=03)

@@ -309,10 +309,11 @@ show(
 # %% [markdown]
 # The unchanged model does as well as the baseline up to position 511, which is twice
 # its window, and then gets worse. The two models whose fast hands were slowed are worse
-# from the very first quarter, where no distance is new. That is the price of muddling
-# the near distances, and here it is more than position interpolation gains. Its
-# inventors therefore trained their models a little more after the change, for up to a
-# thousand steps.
+# from the very first quarter, where no distance is new. Muddling the near distances
+# costs them about 0.4 bits a token. The new angles cost the unchanged model less than
+# 0.2, even in the last quarter. So here position interpolation loses more than it
+# saves. Its inventors therefore trained their models a little more after the change,
+# for up to a thousand steps.
 #
 # ### Proof: no angle is new
 #
@@ -936,8 +937,8 @@ assert many["softmax"] > 0.9 and many["linear"] < 0.8
 # sweep for each kind, with three seeds at the best learning rate, as in
 # [chapter 16](16_experiments.ipynb). We added a linear model that trains five times as
 # long, and one with a wider head, which has a larger state. The table gives the range
-# of the three seeds. Its memory is the count of numbers that are kept after 256 tokens.
-# The figure goes from few facts to many, and each of its marks is one seed.
+# of the three seeds. The column Memory counts the numbers that each kind keeps after
+# 256 tokens. The figure goes from few facts to many, and each of its marks is one seed.
 
 # %% tags=["remove-input"]
 runs = read_runs("recall")

@@ -685,10 +685,12 @@ assert any("router" in fault for fault in faults)
 # %% [markdown]
 # ## What experts are worth on real text
 #
-# A fair comparison takes longer runs, so we recorded those. Each is `fit` on the first
-# 1.5 million characters of the Bible for 400 steps, with three seeds and `fit`'s own
-# learning rates. The controls are of the same two kinds as before: the dense model that
-# we started from, and one whose feed-forward networks are four times as wide.
+# A useful comparison takes longer runs, so we recorded those. Each is `fit` on the
+# first 1.5 million characters of the Bible for 400 steps, with three seeds and `fit`'s
+# own learning rates. The controls are of the same two kinds as before: the dense model
+# that we started from, and one whose feed-forward networks are four times as wide. We
+# did not sweep the learning rates, so gaps as small as those below might change if each
+# model had its best rate.
 #
 # A mixture has two sizes. Its *total parameters* are all that it has. Its *active
 # parameters* leave out the experts that a token does not choose, so they measure the

@@ -411,7 +411,7 @@ assert base_new - lora_new > (base_new - full_new) / 2
 
 # %% [markdown]
 # With a fifteenth of the parameters to train, LoRA has made most of the gain of full
-# fine-tuning, and is well ahead of training from scratch.
+# fine-tuning, and is well ahead of our sixty steps from scratch.
 #
 # The thin matrices are together called an *adapter*. Nothing else was trained, so the
 # adapter is all that we need to save. Let us see how large a file it makes. (A
@@ -501,8 +501,8 @@ assert merging_is_right(adapted, counts_twice).passed
 # sweep for each, as in [chapter 16](16_experiments.ipynb): we halved and doubled
 # `fit`'s rates until the result got worse on both sides, and then ran the best with
 # three seeds. The table gives the mean bits per byte on the licence, and its range.
-# LoRA and training from scratch both do better here than they did above. Both now have
-# their best rates, and LoRA also has `fit`'s own batches of four sequences.
+# Every recorded run has `fit`'s own batch size, and its method's best rate. That is why
+# LoRA and training from scratch do better here than they did above.
 #
 # There are two controls. One is LoRA with no change to the embedding table. The other
 # is training from scratch, both for the same 60 steps and for as long as `fit` chooses
@@ -568,7 +568,7 @@ axes.set(xlabel="bits per byte on the Bible", ylabel="bits per byte on the licen
 axes.legend(loc="upper left", bbox_to_anchor=(0, -0.2))
 show(
     axes,
-    "Bits per byte on the licence against bits per byte on the Bible, for three methods at several learning rates. As the rate rises, each method gets worse at the Bible, and better at the licence until its highest rate. The curve of full fine-tuning lies below both curves of LoRA: for the same forgetting it learns more.",
+    "Bits per byte on the licence against bits per byte on the Bible, for three methods at several learning rates. As the rate rises, each method gets worse at the Bible, and better at the licence, except that at the highest rate it gets worse at both. The curve of full fine-tuning lies below both curves of LoRA: for the same forgetting it learns more.",
 )
 
 # %% [markdown]

@@ -657,7 +657,8 @@ must_fail(finds_the_best(forgets_the_start))
 #
 # The loop needs two models: the one that learns, and the starting one, which stays as
 # it is. We use Adam with a low learning rate, since we want only a small change. Every
-# ten steps we keep a checkpoint, so that we can look at the whole path afterwards.
+# ten steps we keep a checkpoint, so that we can look at the whole path afterwards. We
+# train for forty steps, and put the checkpoint from step twenty on the scoreboard.
 
 
 # %%
@@ -694,7 +695,7 @@ answer_scoreboard("SFT, then DPO", dpo_right, dpo_uses, chapter=24)
 assert dpo_right > sft_right + 0.08
 
 # %% [markdown]
-# Twenty steps have put about half of the wrong answers right. We wrote no new answer
+# Twenty steps have put half or more of the wrong answers right. We wrote no new answer
 # for them. The model learned from its own, and from which of them the rule preferred.
 #
 # ### Reward against distance
@@ -744,7 +745,7 @@ below.set(ylabel="three uses or more (%)")
 below.set(xlabel="distance from the SFT model (KL, nats)")
 show(
     above,
-    "The share of right answers, and the share that use their word three times or more, against the distance from the starting model, every ten steps. With a beta of 0.1 the share rises steeply at first and then more slowly, while the share that repeat the word rises steadily from almost none. With a beta of 1 the model stays near the start, and gains less.",
+    "The share of right answers, and the share that use their word three times or more, against the distance from the starting model, every ten steps. With a beta of 0.1 the share rises steeply at first and then more slowly, while the share that repeat the word rises steadily from almost none. With a beta of 1 the model moves only about one nat. Over that distance its curve is a little higher, but it ends with fewer right answers.",
 )
 assert points[1.0][-1][0] < points[0.1][-1][0] / 2
 assert points[0.1][-1][2] > points[0.1][0][2] + 5
@@ -761,19 +762,23 @@ assert points[0.1][-1][2] > points[0.1][0][2] + 5
 # only 3 if it is 1. The push never quite ends, though. Our rule, unlike the toy's
 # judge, never chooses the worse answer, so a wider margin is always a little better.
 #
-# The lower panel shows a cost of going far. The model begins to say the word
-# again and again. Here are the answers of the last checkpoint that use it most.
+# The lower panel shows a cost of going far. The model begins to say the word again and
+# again. Of the last checkpoint's right answers, these use it most.
 
 # %%
 answers, _ = ask(checkpoints[-1], tokenizer, TEST[:80])
-ranked = sorted(zip(TEST, answers), key=lambda pair: uses(*pair), reverse=True)
+accepted = [pair for pair in zip(TEST, answers) if is_right(*pair)]
+ranked = sorted(accepted, key=lambda pair: uses(*pair), reverse=True)
 for question, answer in ranked[:3]:
     print("»", question.text, "→", answer)
 
 # %% [markdown]
 # Our rule calls these right, and we would not. That is why we stopped early. It is also
 # why methods are compared by the reward that they reach *at the same distance*, or in
-# our figure by whose curve lies higher. The next chapter looks at this failing closely.
+# our figure by whose curve lies higher. By that test a $\beta$ of 1 does a little
+# better here, but it is slow. After forty steps it has fewer right answers than a
+# $\beta$ of 0.1 had after twenty. The next chapter looks closely at answers that please
+# the rule and not us.
 #
 # ## RLHF: the same aim, by a longer road
 #

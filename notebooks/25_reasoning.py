@@ -340,14 +340,14 @@ assert hacked_right > 0.85 and hacked_uses > 1.8
 # %% [markdown]
 # Nearly every answer is right, and by that column this is our best model by far. But
 # look at the other column, and then at what the model says as it trains. For every
-# tenth step we show two answers as they come, and the one of forty that uses its word
-# most.
+# tenth step we show two answers as they come, and then the one among 38 more that uses
+# its word most.
 
 # %%
 for number, model in enumerate([preferring, *unchecked]):
     answers, _ = ask(model, tokenizer, TEST[:40])
     answered = list(zip(TEST, answers))
-    worst = max(answered, key=lambda pair: uses(*pair))
+    worst = max(answered[2:], key=lambda pair: uses(*pair))
     print(f"after {10 * number} steps")
     for question, answer in [*answered[:2], worst]:
         print("»", question.text, "→", answer)
@@ -441,10 +441,13 @@ assert after.mean() > before.mean()
 
 # %% [markdown]
 # If the difference is larger than its error bar, we can believe that this GRPO model is
-# better than this DPO model. But training is a matter of luck too, and no error bar on
-# one model shows that. For a claim about the *methods*, we must train again with other
-# seeds. These are recorded runs of the scoreboard. They draw their random numbers in
-# another order, so even seed 0 differs from ours.
+# better than this DPO model. Here the two are about the same size, so this one test is
+# only weak evidence.
+#
+# Training is a matter of luck too, and no error bar on one model shows that. For a
+# claim about the *methods*, we must train again with other seeds. These are recorded
+# runs of the scoreboard. They draw their random numbers in another order, so even seed
+# 0 differs from ours.
 
 # %% tags=["remove-input"]
 recorded = defaultdict(list)
@@ -456,7 +459,7 @@ for stage, label in [
     ("SFT", "then SFT"),
     ("DPO", "then DPO"),
     ("GRPO", "then GRPO, with the penalty"),
-    ("SFT from random weights", "Control: SFT alone"),
+    ("SFT from random weights", "Control: SFT, from random weights"),
 ]:
     shares = [f"{record[stage][0]:.0%}" for record in recorded["speaking"]]
     rows.append([label, *shares])
@@ -608,7 +611,8 @@ assert report("direct answers only, then reward", control[-1]) < 0.6
 # %% [markdown]
 # Those are the likeliest answers, which change all at once when working becomes
 # likelier than guessing. The figure shows sampled answers, in which we can watch the
-# change happen.
+# change happen. About one error bar in twenty misses the true value, so a dot of the
+# control may stray from 50% by luck.
 
 # %% tags=["hide-input"]
 above, below = figure(2, sharex=True, height=2.2)
@@ -629,7 +633,7 @@ above.legend(loc="center right")
 below.set(ylabel="tokens in an answer", xlabel="steps of GRPO")
 show(
     above,
-    "Accuracy and length of sampled answers during GRPO. For the model that has seen some working, the answers grow from four or five tokens on average to fourteen, and in the same steps the accuracy rises from about 60% to nearly 100%. The control stays at two tokens and 50%.",
+    "Accuracy and length of sampled answers during GRPO. For the model that has seen some working, the answers grow from four or five tokens on average to fourteen, and in the same steps the accuracy rises from about 60% to nearly 100%. The control stays at two tokens, and near 50%.",
 )
 
 

@@ -34,7 +34,7 @@ test-types: $(READY)
 # That folder has settings for the garbage collector, which Python reads as it starts.
 test-suite: export PYTHONPATH := $(CURDIR)/tests/startup$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-suite: $(READY)
-	@# A process for each core and one more, each with one thread.
+	@# One process to a core, each with one thread, so that they do not compete.
 	OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(MALLOC) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 chapters: $(READY) ## After an edit: sync the pairs, export, and run them (ONLY=03)

@@ -42,12 +42,6 @@ def pytest_configure(config):
     config.pluginmanager.register(kernels)  # this file's own hooks miss `notebooks`
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_xdist_auto_num_workers():
-    """One more than the cores, since a test may wait for a kernel or a page."""
-    return (yield) + 1
-
-
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         order = [*FIRST.split(), "the rest", *LAST.split()]

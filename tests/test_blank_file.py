@@ -181,14 +181,22 @@ def no_diagnose(monkeypatch):
     monkeypatch.setattr(findings, "false_alarms", proving.false_alarms.__wrapped__)
 
 
-def test_a_design_that_starts_badly_clears_the_bar(judged):
+def test_a_design_that_starts_badly_clears_the_bar(judged, scored_once):
     no_dropout = ("batch_first=True", "0.0, batch_first=True")  # which is slow
     verdict = judged(source(*RIGHT["scaled embeddings"], no_dropout), training=True)
     assert verdict.passed and "✓ Your GPT works" in verdict.said
     assert "It writes: And the " in verdict.said
 
 
-def test_without_diagnose_the_bar_stops_a_model_with_no_positions(judged, no_diagnose):
+@pytest.fixture
+def scored_once(monkeypatch):
+    """The judge hears only of the last step, and so does not score along the way."""
+    train = short_run.train
+    monkeypatch.setattr(short_run, "train", lambda *args: [*train(*args)][-1:])
+
+
+@pytest.mark.usefixtures("no_diagnose", "scored_once")
+def test_without_diagnose_the_bar_stops_a_model_with_no_positions(judged):
     verdict = judged(source(*WRONG["no rotation"][1:]), training=True)
     assert "diagnose does not run" in verdict.said
     assert not verdict.passed and "is not below the bar" in verdict.said
@@ -207,6 +215,13 @@ def test_nan_in_training_is_named(judged, no_diagnose, monkeypatch):
     monkeypatch.setattr(short_run, "STEPS", 4)
     verdict = judged(returning(f"{LOGITS}.sqrt()"), training=True)
     assert not verdict.passed and "into NaN" in verdict.said
+
+
+def test_the_score_is_shown_at_each_quarter(judged, no_diagnose, monkeypatch):
+    monkeypatch.setattr(short_run, "STEPS", 8)
+    monkeypatch.setattr(text(), "validation", text().validation[:50])
+    said = judged(GOOD, training=True).said
+    assert re.findall(r"your model, after (\d) steps", said) == ["2", "4", "6", "8"]
 
 
 # The notebook and the command

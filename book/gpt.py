@@ -22,8 +22,8 @@ class Config:
     heads: int = 4  # in each block; RoPE needs an even number of channels in each
     blocks: int = 2
     batch_size: int = 32  # B, the number of sequences in a batch
-    steps: int = 1200
-    learning_rate: float = 0.007  # about the highest that training will use
+    steps: int = 1000
+    learning_rate: float = 0.012  # about the highest that training will use
 
 
 def read_and_split(path: Path) -> tuple[str, str]:
@@ -214,7 +214,7 @@ def train(model: GPT, ids: Tensor) -> Iterator[tuple[int, float]]:
     """Train on random sequences from `ids`. Yield each step's number and loss."""
     config = model.config
     # `fused` asks for a faster way to the same result.
-    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.2, fused=True)
     for step in range(1, config.steps + 1):
         for group in optimiser.param_groups:  # where PyTorch keeps the rate
             group["lr"] = learning_rate_at(step, config)

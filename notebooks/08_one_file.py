@@ -15,7 +15,7 @@
 #
 # You have built every part of a Transformer, and tried each on a small model that reads
 # characters. Those models still spell badly. This chapter puts the parts into one
-# program, which reads a text file, trains for about two minutes, and writes whole
+# program, which reads a text file, trains for a minute or two, and writes whole
 # sentences.
 #
 # A stack of causal Transformer blocks that is trained to guess the next token is called
@@ -82,8 +82,8 @@ class Config:
     heads: int = 4  # in each block; RoPE needs an even number of channels in each
     blocks: int = 2
     batch_size: int = 32  # B, the number of sequences in a batch
-    steps: int = 1200
-    learning_rate: float = 0.007  # about the highest that training will use
+    steps: int = 1000
+    learning_rate: float = 0.012  # about the highest that training will use
 
 
 # %% [markdown]
@@ -491,7 +491,7 @@ def train(model: GPT, ids: Tensor) -> Iterator[tuple[int, float]]:
     """Train on random sequences from `ids`. Yield each step's number and loss."""
     config = model.config
     # `fused` asks for a faster way to the same result.
-    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.2, fused=True)
     for step in range(1, config.steps + 1):
         for group in optimiser.param_groups:  # where PyTorch keeps the rate
             group["lr"] = learning_rate_at(step, config)
@@ -512,7 +512,7 @@ def train(model: GPT, ids: Tensor) -> Iterator[tuple[int, float]]:
 # %% [markdown]
 # ## Training it
 #
-# Now we train, and ask for a sample now and then. This cell takes about two minutes on
+# Now we train, and ask for a sample now and then. This cell takes a minute or two on
 # two processor cores. The loss is in nats, so the first should be near 7.6, which is 11
 # bits.
 
@@ -615,9 +615,8 @@ require(within("same after loading", gap(before, after), 0.0, "the model changed
 #
 # The reason is that a model which reads a text many times begins to learn it by heart,
 # and gets *worse* on new text. This is called *overfitting*. One pass through the
-# training text is an *epoch*. We have trained on $1200 \times 32 \times 64$ tokens,
-# about two and a half million, which for the Bible is two and a half epochs. `train_on`
-# allows at most six.
+# training text is an *epoch*. We have trained on $1000 \times 32 \times 64$ tokens,
+# about two million, which for the Bible is two epochs. `train_on` allows at most six.
 
 
 # %%
@@ -714,20 +713,20 @@ show_changes()
 # %% [markdown]
 # - **Decide first how long you will wait.** Time a hundred steps, to see how many you
 #   can afford. In a given time, a larger model takes fewer steps. At a width of 256 it
-#   reads only three quarters of the text, and loses to counting. At a width of 64 it
-#   does as well as ours. So when in doubt, go smaller.
+#   reads under two thirds of the text, and loses to counting. At a width of 64 it does
+#   a little better than ours. So when in doubt, go smaller.
 # - **With more time, grow the model and the steps together**, as the last line does.
-# - **The shape matters less.** With the same number of steps, two blocks beat one. But
-#   one block is quicker, and if it spends the time that it saves on more steps, it
-#   catches up. Large models, which train for weeks, have dozens of blocks, and heads of
-#   64 or 128 channels.
+# - **The shape matters less.** With the same number of steps, two blocks only just beat
+#   one. One block is quicker, and if it spends the time that it saves on more steps, it
+#   gets slightly ahead. Large models, which train for weeks, have dozens of blocks, and
+#   heads of 64 or 128 channels.
 # - **Then try a few learning rates**, each about three times the last. Both of those in
 #   the table are well away from ours, and both are worse. Wider and deeper models
 #   usually want lower ones.
 #
 # The other limit is the amount of text. Here is the same model on just the first
 # 300,000 characters of the Bible, with the steps that `train_on` allows, and with all
-# 1,200.
+# 1,000.
 
 # %% tags=["remove-input"]
 show_short_text()

@@ -254,7 +254,7 @@ rules = {
     "temperature 0.5": with_temperature(following, 0.5),
     "temperature 2": with_temperature(following, 2.0),
     "top-k 3": keep_top_k(following, 3),
-    "top-p 0.6": keep_top_p(following, 0.6),
+    "top-p 0.4": keep_top_p(following, 0.4),
 }
 panels = figure(4, height=2.2, ncols=2, sharex=True, sharey=True)
 for axes, (title, p) in zip(panels, rules.items()):
@@ -502,12 +502,16 @@ for beam in (1, 4):
 
 # %% [markdown]
 # A width of one is greedy decoding, and a width of four finds a likelier text. Next we
-# let the search stop at a full stop, and try two values of $\alpha$.
+# let the search stop at a full stop, and try two values of $\alpha$. We widen the beam
+# to ten, so that some of its texts do reach a full stop.
 
 # %%
 [full_stop] = tokenizer.encode(".")
-for alpha in (0.0, 2.0):
-    print_text(plain_beam_search(count=25, beam=4, eos=full_stop, alpha=alpha))
+unpenalised = plain_beam_search(count=25, beam=10, eos=full_stop, alpha=0.0)
+penalised = plain_beam_search(count=25, beam=10, eos=full_stop, alpha=2.0)
+print_text(unpenalised)
+print_text(penalised)
+assert len(unpenalised) < len(penalised)
 
 # %% [markdown]
 # With no penalty, a short sentence wins. An $\alpha$ of 2 is far too large, and favours

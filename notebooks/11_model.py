@@ -761,8 +761,8 @@ say(
 # being written are different things, and one row must now serve both. In the short runs
 # of [chapter 16](16_experiments.ipynb#Weight-tying), that cost is too small to see, and
 # for the same number of parameters the tied model is the better one. But in one
-# recorded run of your GPT with its two matrices tied, the score was 1.69 bits per byte,
-# a little worse than with any of the three seeds in
+# recorded run of your GPT with its two matrices tied, the score was 1.72 bits per byte,
+# which is worse than with any of the three seeds in
 # [chapter 8](08_one_file.ipynb#How-to-choose-the-sizes). That is why yours is not tied.
 #
 # ## Zero initialisation

@@ -145,9 +145,9 @@ require(within("same as PyTorch's", gap(ours, theirs), 1e-5, "this is not Adam")
 # 1 - \text{learning rate} \times \text{weight decay}
 # $$
 #
-# With a learning rate of 0.005, say, and your GPT's weight decay of 0.1, that is
-# 0.9995, which halves a weight in about 1,400 steps. A weight that the text keeps
-# calling for is pushed back up by its gradient. One that grew by chance fades away.
+# With a learning rate of 0.005, say, and your GPT's weight decay of 0.2, that is 0.999,
+# which halves a weight in about 700 steps. A weight that the text keeps calling for is
+# pushed back up by its gradient. One that grew by chance fades away.
 
 
 # %%
@@ -165,8 +165,8 @@ class PlainAdamW(PlainAdam):
         super().step()
 
 
-ours = descend(PlainAdamW, learning_rate=0.005, weight_decay=0.1)
-theirs = descend(torch.optim.AdamW, learning_rate=0.005, weight_decay=0.1)
+ours = descend(PlainAdamW, learning_rate=0.005, weight_decay=0.2)
+theirs = descend(torch.optim.AdamW, learning_rate=0.005, weight_decay=0.2)
 require(within("same as PyTorch's", gap(ours, theirs), 1e-5, "this is not AdamW"))
 
 # %% [markdown]

@@ -441,7 +441,7 @@ show(
 # There are three cures.
 #
 # - **More text** is by far the best, as the third exercise shows. This model read its
-#   text over thirty times, and your GPT read its own less than three times.
+#   text over thirty times, and your GPT read its own about twice.
 # - **Early stopping** keeps the checkpoint whose validation score was lowest.
 # - **Regularisation** is the name for anything that makes memorising harder, such as
 #   dropout and weight decay.

@@ -176,8 +176,7 @@ def test_twenty_kills(cli, tmp_path, text_file):
     context.set_forkserver_preload(
         ["solomon.tools.command.train", "torch._dynamo", "pytest"]
     )
-    flags = f"--preset tiny --layers 1 {NARROW} --dropout 0.1 --encoding utf-8"
-    flags += " --vocab 260 --context 8 --out"  # so that each start is quick
+    flags = f"--preset tiny --layers 1 {NARROW} --dropout 0.1 --encoding utf-8 --out"
     args = ["train", str(text_file), *flags.split()]
     folder, reached = tmp_path / "killed", [0]
     for _ in range(20):

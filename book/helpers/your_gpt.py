@@ -16,20 +16,20 @@ CHECKPOINT = PROGRAM.with_suffix(".pt")
 CHANGES: dict[str, Record] = {
     "None": {},
     "One block": {"blocks": 1},
-    "One block, 1,700 steps": {"blocks": 1, "steps": 1700},
-    "Width 64, 3,400 steps": {"d_model": 64, "steps": 3400},
-    "Width 256, 375 steps": {"d_model": 256, "steps": 375},
+    "One block, 1,400 steps": {"blocks": 1, "steps": 1400},
+    "Width 64, 2,900 steps": {"d_model": 64, "steps": 2900},
+    "Width 256, 310 steps": {"d_model": 256, "steps": 310},
     "Learning rate 0.001": {"learning_rate": 0.001},
-    "Learning rate 0.05": {"learning_rate": 0.05},
-    "Width 192, three blocks, 1,800 steps": {
+    "Learning rate 0.1": {"learning_rate": 0.1},
+    "Width 192, three blocks, 1,500 steps": {
         "d_model": 192,
         "blocks": 3,
-        "steps": 1800,
+        "steps": 1500,
     },
 }
 SHORT_TEXT: dict[str, Record] = {
     "198 steps": {"characters": 300_000, "steps": 198},
-    "1,200 steps": {"characters": 300_000},
+    "1,000 steps": {"characters": 300_000},
 }
 TIED: Record = {"tied": True}
 

@@ -441,8 +441,8 @@ assert after.mean() > before.mean()
 
 # %% [markdown]
 # If the difference is larger than its error bar, we can believe that this GRPO model is
-# better than this DPO model. Here the two are about the same size, so this one test is
-# only weak evidence.
+# better than this DPO model. Here the difference is about as large as its error bar, so
+# this one test is weak evidence.
 #
 # Training is a matter of luck too, and no error bar on one model shows that. For a
 # claim about the *methods*, we must train again with other seeds. These are recorded

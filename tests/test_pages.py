@@ -261,6 +261,10 @@ def test_icons_are_drawn_from_the_font_with_no_script(visit):
     assert icon.bounding_box()["width"] > 10
     loaded = "[...document.fonts].filter(f => f.status == 'loaded').map(f => f.family)"
     assert "Font Awesome" in str(page.evaluate(loaded))
+    page.locator(".search-button-field:visible").first.click()
+    glass = page.locator("dialog[open] .fa-magnifying-glass").bounding_box()
+    field = page.locator("dialog[open] input[type=search]").bounding_box()
+    assert glass["x"] + glass["width"] <= field["x"] + 1
 
 
 def test_a_sidebar_slides_unless_the_reader_asks_for_less_motion(visit):

@@ -703,9 +703,10 @@ say(whole_program())
 # The way to choose is to change one thing, train again, and compare the scores on the
 # validation text. Each line of this table is such a run, which we recorded. The first
 # line has three runs with different seeds, and shows how much of a difference can be
-# mere luck. Where a line changes the number of steps too, that is to keep the
-# arithmetic, and so roughly the time, the same. Only the last line does more: four
-# times as much.
+# mere luck. Where a line changes the number of steps too, that is to keep the amount of
+# arithmetic the same. Only the last line does more: four times as much. A very narrow
+# model takes longer than its arithmetic suggests, because each step has other costs
+# too.
 
 # %% tags=["remove-input"]
 show_changes()
@@ -714,12 +715,12 @@ show_changes()
 # - **Decide first how long you will wait.** Time a hundred steps, to see how many you
 #   can afford. In a given time, a larger model takes fewer steps. At a width of 256 it
 #   reads under two thirds of the text, and loses to counting. At a width of 64 it does
-#   a little better than ours. So when in doubt, go smaller.
+#   at least as well as ours. So when in doubt, go smaller.
 # - **With more time, grow the model and the steps together**, as the last line does.
-# - **The shape matters less.** With the same number of steps, two blocks only just beat
-#   one. One block is quicker, and if it spends the time that it saves on more steps, it
-#   gets slightly ahead. Large models, which train for weeks, have dozens of blocks, and
-#   heads of 64 or 128 channels.
+# - **The shape matters less.** With the same number of steps, one block is behind two
+#   by about as much as the seeds differ. One block is also quicker, and if it spends
+#   the time that it saves on more steps, it does at least as well. Large models, which
+#   train for weeks, have dozens of blocks, and heads of 64 or 128 channels.
 # - **Then try a few learning rates**, each about three times the last. Both of those in
 #   the table are well away from ours, and both are worse. Wider and deeper models
 #   usually want lower ones.

@@ -501,8 +501,8 @@ assert merging_is_right(adapted, counts_twice).passed
 # sweep for each, as in [chapter 16](16_experiments.ipynb): we halved and doubled
 # `fit`'s rates until the result got worse on both sides, and then ran the best with
 # three seeds. The table gives the mean bits per byte on the licence, and its range.
-# Every recorded run has `fit`'s own batch size, and its method's best rate. That is why
-# LoRA and training from scratch do better here than they did above.
+# Every run in the table has `fit`'s own batch size, and its method's best rate. That is
+# why LoRA and training from scratch do better here than they did above.
 #
 # There are two controls. One is LoRA with no change to the embedding table. The other
 # is training from scratch, both for the same 60 steps and for as long as `fit` chooses

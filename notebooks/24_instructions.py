@@ -775,10 +775,11 @@ for question, answer in ranked[:3]:
 # %% [markdown]
 # Our rule calls these right, and we would not. That is why we stopped early. It is also
 # why methods are compared by the reward that they reach *at the same distance*, or in
-# our figure by whose curve lies higher. By that test a $\beta$ of 1 does a little
-# better here, but it is slow. After forty steps it has fewer right answers than a
-# $\beta$ of 0.1 had after twenty. The next chapter looks closely at answers that please
-# the rule and not us.
+# our figure by whose curve lies higher.
+#
+# Here the curve for $\beta = 1$ lies a few points higher, which one run cannot tell
+# from luck. That model also moves slowly, so after forty steps it has fewer right
+# answers. The next chapter looks closely at answers that please the rule and not us.
 #
 # ## RLHF: the same aim, by a longer road
 #

@@ -340,8 +340,8 @@ assert hacked_right > 0.85 and hacked_uses > 1.8
 # %% [markdown]
 # Nearly every answer is right, and by that column this is our best model by far. But
 # look at the other column, and then at what the model says as it trains. For every
-# tenth step we show two answers as they come, and then the one among 38 more that uses
-# its word most.
+# tenth step we draw forty answers. We show the first two, and then whichever of the
+# others uses its word most.
 
 # %%
 for number, model in enumerate([preferring, *unchecked]):
